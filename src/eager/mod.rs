@@ -16,4 +16,5 @@ pub(crate) use execute::{
     DIFFERENTIATING, Line, execute, refuse, run, run_all, run_inferred, run_with_optional, try_run,
 };
 pub use observers::{Paused, no_grad};
+pub(crate) use op::Effect;
 pub use op::Op;

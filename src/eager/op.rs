@@ -13,6 +13,25 @@ use crate::tensor::{Spec, Tensor};
 
 type Infer = fn(&[&Spec], &Attrs) -> Result<Vec<Spec>>;
 type Compute = fn(&mut Call) -> Result<Vec<Tensor>>;
+pub(crate) type Decomposition = fn(&[Tensor], &Attrs) -> Result<Vec<Tensor>>;
+
+/// What an op does besides compute its outputs from its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    None,
+    /// It gives the value of the variable that is its input.
+    Reads,
+    /// It gives the handle of a new variable.
+    Creates,
+    /// It replaces the value of the variable that is its first input.
+    Assigns,
+    /// It changes some of the variables among its inputs, and decomposes into reads and assignments.
+    Updates,
+    /// It fails for some values, and otherwise does nothing.
+    Checks,
+    /// Anything: it is code of the user's.
+    Unknown,
+}
 
 /// One kind of operation: its type name, attributes, shape inference and kernel. Define it as a `static`.
 ///
@@ -40,7 +59,8 @@ pub struct Op {
     name: &'static str,
     arity: RangeInclusive<usize>,
     attrs: &'static [(&'static str, AttrType)],
-    stateful: bool,
+    effect: Effect,
+    decomposition: Option<Decomposition>,
     makes_constants: bool,
     portable: bool,
     /// Runs the op in main memory too, once a kernel is registered for that.
@@ -74,7 +94,8 @@ impl Op {
             name,
             arity,
             attrs: &[],
-            stateful: false,
+            effect: Effect::None,
+            decomposition: None,
             makes_constants: false,
             portable: false,
             stand_in: OnceLock::new(),
@@ -91,9 +112,29 @@ impl Op {
 
     /// Declares that the op reads or changes something besides its inputs, or checks them, so that its calls may not
     /// be dropped, merged or reordered.
-    pub const fn stateful(mut self) -> Self {
-        self.stateful = true;
+    pub const fn stateful(self) -> Self {
+        self.with_effect(Effect::Unknown)
+    }
+
+    pub(crate) const fn with_effect(mut self, effect: Effect) -> Self {
+        self.effect = effect;
         self
+    }
+
+    #[inline]
+    pub(crate) fn effect(&self) -> Effect {
+        self.effect
+    }
+
+    /// Gives the same outputs and effects by other ops, for a device that compiles whole programs. Without this, the op
+    /// runs on the host. The function is traced, so it may read the inputs' shapes and dtypes but not their values.
+    pub const fn with_decomposition(mut self, decomposition: Decomposition) -> Self {
+        self.decomposition = Some(decomposition);
+        self
+    }
+
+    pub(crate) fn decomposition(&self) -> Option<Decomposition> {
+        self.decomposition
     }
 
     /// Declares that the outputs are meant as constants, on whatever thread they are used.
@@ -148,7 +189,7 @@ impl Op {
 
     /// Whether it was declared [`stateful`](Self::stateful).
     pub fn is_stateful(&self) -> bool {
-        self.stateful
+        self.effect != Effect::None
     }
 
     /// The specs of the outputs for such inputs, without running anything.

@@ -2,7 +2,7 @@
 
 use super::Variable;
 use super::variable::{Kind, VariableCell};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, run};
 use crate::error::{Result, ensure};
 use crate::kernels::random;
 use crate::tensor::{DType, Spec, Tensor};
@@ -11,7 +11,8 @@ pub(crate) static OPS: &[&Op] = &[&NEXT_STREAM, &RANDOM_BITS, &RANDOM_UNIFORM, &
 
 const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", AttrType::DType)];
 
-pub(crate) static NEXT_STREAM: Op = Op::new("NextStream", 1..=1, infer_stream, next_stream).stateful();
+pub(crate) static NEXT_STREAM: Op =
+    Op::new("NextStream", 1..=1, infer_stream, next_stream).with_effect(Effect::Updates);
 pub(crate) static RANDOM_BITS: Op =
     Op::new("RandomBits", 1..=1, infer_bits, bits).with_attrs(&[("shape", AttrType::Shape)]);
 pub(crate) static RANDOM_UNIFORM: Op = Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT);
