@@ -4,6 +4,7 @@ mod attrs;
 pub(crate) mod backend;
 mod call;
 mod execute;
+mod family;
 pub(crate) mod observers;
 mod op;
 pub(crate) mod pointwise;
@@ -15,6 +16,7 @@ pub(crate) use call::{Input, by_float};
 pub(crate) use execute::{
     DIFFERENTIATING, Line, execute, refuse, run, run_all, run_inferred, run_with_optional, try_run,
 };
+pub(crate) use family::define_ops;
 pub use observers::{Paused, no_grad};
 pub(crate) use op::Effect;
 pub use op::Op;

@@ -1,22 +1,23 @@
 //! Scaled dot-product attention.
 
 use super::{Keep, Operand, or_refuse, same_float};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, run_all};
+use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::attention::{Attention, Heads};
 use crate::kernels::simd::Lane;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
 
-pub(crate) static OPS: &[&Op] = &[&ATTENTION, &ATTENTION_GRADIENT];
+define_ops!(
+    /// Inputs: query, key and value as `[batch, heads, positions, features]`, and perhaps a mask to add to the scores.
+    /// Outputs: the result, and the bits of the softmax's statistics. Those are integers because they are only a shortcut
+    /// for the backward kernel, with no derivative of their own.
+    pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(forward)).with_attrs(ATTRS);
 
-/// Inputs: query, key and value as `[batch, heads, positions, features]`, and perhaps a mask to add to the scores.
-/// Outputs: the result, and the bits of the softmax's statistics. Those are integers because they are only a shortcut
-/// for the backward kernel, with no derivative of their own.
-pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(forward)).with_attrs(ATTRS);
-/// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
-/// Outputs: the gradients for query, key and value.
-pub(crate) static ATTENTION_GRADIENT: Op =
-    Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(backward)).with_attrs(ATTRS);
+    /// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
+    /// Outputs: the gradients for query, key and value.
+    pub(crate) static ATTENTION_GRADIENT: Op =
+        Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(backward)).with_attrs(ATTRS);
+);
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
 

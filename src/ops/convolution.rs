@@ -3,22 +3,24 @@
 //! The three are one sum seen from three sides, so each one's gradients are the other two.
 
 use super::{Ints, MaybeOperand, Operand, or_refuse, same_float};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, run_with_optional};
+use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::convolution::{Geometry, Image, convolve, convolve_transposed, correlate};
 use crate::kernels::simd::Lane;
 use crate::tensor::{Element, Shape, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&CONV, &CONV_TRANSPOSE, &CONV_WEIGHT_GRADIENT];
+define_ops!(
+    /// Inputs: an image, the weight, and perhaps a bias.
+    pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
 
-/// Inputs: an image, the weight, and perhaps a bias.
-pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
-/// Takes the attributes of the convolution whose transpose it is.
-pub(crate) static CONV_TRANSPOSE: Op =
-    Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
-/// Inputs: a convolution's input, and its output's gradient.
-pub(crate) static CONV_WEIGHT_GRADIENT: Op =
-    Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(compute)).with_attrs(ATTRS);
+    /// Takes the attributes of the convolution whose transpose it is.
+    pub(crate) static CONV_TRANSPOSE: Op =
+        Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
+
+    /// Inputs: a convolution's input, and its output's gradient.
+    pub(crate) static CONV_WEIGHT_GRADIENT: Op =
+        Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(compute)).with_attrs(ATTRS);
+);
 
 /// The lists have an entry for each spatial axis. A negative `end_padding` crops.
 const ATTRS: &[(&str, AttrType)] = &[

@@ -4,23 +4,24 @@ use std::borrow::Cow;
 
 use super::loss::Reduction;
 use super::same_float;
-use crate::eager::{AttrType, Attrs, Call, Op, by_float};
+use crate::eager::{AttrType, Attrs, Call, Op, by_float, define_ops};
 use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
 use crate::kernels::rows::cross_entropy::{self as kernel, Targets};
 use crate::tensor::{DType, Element, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&CROSS_ENTROPY, &CROSS_ENTROPY_GRAD];
-
 const ATTRS: &[(&str, AttrType)] =
     &[("reduction", AttrType::String), ("ignore_index", AttrType::Int), ("label_smoothing", AttrType::Float)];
 
-/// Takes logits and labels.
-pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(forward)).with_attrs(ATTRS);
-/// Takes the loss's gradient, logits and labels.
-pub(crate) static CROSS_ENTROPY_GRAD: Op =
-    Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward)).with_attrs(ATTRS);
+define_ops!(
+    /// Takes logits and labels.
+    pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(forward)).with_attrs(ATTRS);
+
+    /// Takes the loss's gradient, logits and labels.
+    pub(crate) static CROSS_ENTROPY_GRAD: Op =
+        Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward)).with_attrs(ATTRS);
+);
 
 pub(super) fn check_smoothing(smoothing: f64) -> Result<()> {
     ensure!((0.0..=1.0).contains(&smoothing), "label_smoothing must be from 0 to 1, but is {smoothing}");

@@ -5,18 +5,19 @@
 use std::ops::RangeInclusive;
 
 use super::or_refuse;
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::layout::Strides;
 use crate::tensor::{Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&DIAGONAL, &DIAG_EMBED];
+define_ops!(
+    pub(crate) static DIAGONAL: Op =
+        Op::new("Diagonal", 1..=1, infer_diagonal, diagonal).with_attrs(&[("offset", AttrType::Int)]);
 
-pub(crate) static DIAGONAL: Op =
-    Op::new("Diagonal", 1..=1, infer_diagonal, diagonal).with_attrs(&[("offset", AttrType::Int)]);
-/// Zeros of a `shape`, with the input where `Diagonal` would read it.
-pub(crate) static DIAG_EMBED: Op = Op::new("DiagEmbed", 1..=1, infer_embed, embed)
-    .with_attrs(&[("offset", AttrType::Int), ("shape", AttrType::Shape)]);
+    /// Zeros of a `shape`, with the input where `Diagonal` would read it.
+    pub(crate) static DIAG_EMBED: Op = Op::new("DiagEmbed", 1..=1, infer_embed, embed)
+        .with_attrs(&[("offset", AttrType::Int), ("shape", AttrType::Shape)]);
+);
 
 impl Tensor {
     /// A view of one diagonal of each matrix in the last two axes: the main one for an `offset` of 0, and one above it

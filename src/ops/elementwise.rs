@@ -1,6 +1,7 @@
 //! Defines a family of elementwise ops from a table of formulas.
 
 /// Each row is `STATIC "TypeName" method(arguments) kind: formula, ...;`, with `_` for an op that has no method.
+/// After `=>` come any calls of the op's builder.
 /// The table also defines the family's `OPS`. In a formula, `T` is the element type. The kinds are:
 ///
 /// | kind | dtypes | loop |
@@ -10,7 +11,7 @@
 /// | `integers`, `bools` | i32, i64 and u8; bool, seen as u8 | plain |
 macro_rules! elementwise {
     ($($(#[$doc:meta])* $OP:ident $name:literal $method:tt $args:tt $(-> $result:ident)?
-        $($kind:ident: $formula:expr),+;)+
+        $($kind:ident: $formula:expr),+ $(=> $(.$rule:ident $given:tt)+)?;)+
     ) => {
         pub(crate) static OPS: &[&$crate::Op] = &[$(&$OP),+];
 
@@ -18,7 +19,7 @@ macro_rules! elementwise {
             let signature = elementwise!(@signature $($result)?);
             let mut it = $crate::eager::pointwise::Pointwise { loops: [None; 8], signature, cost: 1 };
             elementwise!(@kinds it $args [$($result)?] $($kind $formula),+);
-            $crate::Op::pointwise($name, elementwise!(@count $args), it)
+            $crate::Op::pointwise($name, elementwise!(@count $args), it)$($(.$rule $given)+)?
         };)+
 
         impl $crate::Tensor {

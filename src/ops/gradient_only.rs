@@ -3,19 +3,21 @@
 use std::sync::Arc;
 
 use super::{identity, like_input, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Fallible, Result, ensure, error};
 use crate::tensor::{Spec, Tensor};
 
-/// The ops that inspect are left out: they hold a closure, so they cannot be run by name.
-pub(crate) static OPS: &[&Op] = &[&CLIP_GRADIENT, &SCALE_GRADIENT];
-
 const INSPECTOR: &[(&str, AttrType)] = &[("inspector", AttrType::Object)];
 
-pub(crate) static CLIP_GRADIENT: Op =
-    Op::new("ClipGradient", 1..=1, infer_clip, identity).with_attrs(&[("limit", AttrType::Float)]).portable();
-pub(crate) static SCALE_GRADIENT: Op =
-    Op::new("ScaleGradient", 1..=1, like_float, identity).with_attrs(&[("factor", AttrType::Float)]).portable();
+define_ops!(
+    pub(crate) static CLIP_GRADIENT: Op =
+        Op::new("ClipGradient", 1..=1, infer_clip, identity).with_attrs(&[("limit", AttrType::Float)]).portable();
+
+    pub(crate) static SCALE_GRADIENT: Op =
+        Op::new("ScaleGradient", 1..=1, like_float, identity).with_attrs(&[("factor", AttrType::Float)]).portable();
+);
+
+// These hold a closure, so they cannot be run by name.
 pub(crate) static INSPECT_GRADIENT: Op =
     Op::new("InspectGradient", 1..=1, like_float, identity).with_attrs(INSPECTOR).portable();
 /// Shows its input to the closure. It is an op so that a traced backward pass does so at every call.

@@ -4,38 +4,42 @@ use std::borrow::Cow;
 
 use super::args::{around_axis, axis_index};
 use super::{AXIS, Operand, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run, try_run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run, try_run};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::lookup::{self, Rows};
 use crate::tensor::{Convert, DType, Element, Spec, Tensor, layout, with_element};
-
-pub(crate) static OPS: &[&Op] = &[&TAKE, &TAKE_ADD, &GATHER, &SCATTER_ADD, &ONE_HOT];
 
 /// With more additions than this to the average row, a running f32 sum would lose too much.
 const CROWDED: usize = 1 << 10;
 /// To read less than one in this many of a view's elements, it does not pay to copy it first.
 const SPARSE: usize = 8;
 
-pub(crate) static TAKE: Op = Op::new("Take", 2..=2, infer_take, |call| read(call, taken_rows)).with_attrs(AXIS);
-/// Adds its third input into its first, at the places from which `Take` would read it.
-pub(crate) static TAKE_ADD: Op = Op::new(
-    "TakeAdd",
-    3..=3,
-    |inputs, attrs| infer_add(inputs, infer_take(inputs, attrs)?),
-    |call| add(call, taken_rows),
-)
-.with_attrs(AXIS);
-pub(crate) static GATHER: Op =
-    Op::new("Gather", 2..=2, infer_gather, |call| read(call, gathered_elements)).with_attrs(AXIS);
-pub(crate) static SCATTER_ADD: Op = Op::new(
-    "ScatterAdd",
-    3..=3,
-    |inputs, attrs| infer_add(inputs, infer_gather(inputs, attrs)?),
-    |call| add(call, gathered_elements),
-)
-.with_attrs(AXIS);
-pub(crate) static ONE_HOT: Op = Op::new("OneHot", 1..=1, infer_one_hot, one_hot)
-    .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)]);
+define_ops!(
+    pub(crate) static TAKE: Op = Op::new("Take", 2..=2, infer_take, |call| read(call, taken_rows)).with_attrs(AXIS);
+
+    /// Adds its third input into its first, at the places from which `Take` would read it.
+    pub(crate) static TAKE_ADD: Op = Op::new(
+        "TakeAdd",
+        3..=3,
+        |inputs, attrs| infer_add(inputs, infer_take(inputs, attrs)?),
+        |call| add(call, taken_rows),
+    )
+    .with_attrs(AXIS);
+
+    pub(crate) static GATHER: Op =
+        Op::new("Gather", 2..=2, infer_gather, |call| read(call, gathered_elements)).with_attrs(AXIS);
+
+    pub(crate) static SCATTER_ADD: Op = Op::new(
+        "ScatterAdd",
+        3..=3,
+        |inputs, attrs| infer_add(inputs, infer_gather(inputs, attrs)?),
+        |call| add(call, gathered_elements),
+    )
+    .with_attrs(AXIS);
+
+    pub(crate) static ONE_HOT: Op = Op::new("OneHot", 1..=1, infer_one_hot, one_hot)
+        .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)]);
+);
 
 impl Tensor {
     /// The slices at `indices` along an axis, which is replaced by the axes of `indices`. With axis 0 it is an

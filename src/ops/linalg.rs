@@ -3,26 +3,11 @@
 use std::sync::OnceLock;
 
 use super::{Operand, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run, run_all, try_run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run, run_all, try_run};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::linalg::{self, Matrix, View};
 use crate::kernels::threads::parallel_ranges;
 use crate::tensor::{DType, Spec, Tensor, layout};
-
-pub(crate) static OPS: &[&Op] = &[
-    &INVERSE,
-    &SOLVE,
-    &SOLVE_TRIANGULAR,
-    &DET,
-    &COFACTORS,
-    &SLOGDET,
-    &CHOLESKY,
-    &EIGH,
-    &EIGVALSH,
-    &SVD,
-    &SVDVALS,
-    &QR,
-];
 
 /// The fewest multiplications worth handing to a thread.
 const GRAIN: usize = 8 << 10;
@@ -42,27 +27,42 @@ macro_rules! matrix_op {
     };
 }
 
-pub(crate) static INVERSE: Op = matrix_op!("Inverse", square n => [[n, n]], |a, _| [linalg::inverse(a)?]);
-pub(crate) static DET: Op = matrix_op!("Det", square _ => [[]], |a, _| [scalar(linalg::determinant(a))]);
-/// The gradient of `Det`.
-pub(crate) static COFACTORS: Op = matrix_op!("Cofactors", square n => [[n, n]], |a, _| [linalg::cofactors(a)?]);
-pub(crate) static SLOGDET: Op =
-    matrix_op!("SLogDet", square _ => [[], []], |a, _| linalg::log_determinant(a).map(scalar));
-pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?]);
-pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?);
-pub(crate) static EIGVALSH: Op = matrix_op!("Eigvalsh", square n => [[n]], |a, _| [linalg::eigvalsh(a)?]);
-pub(crate) static SVD: Op =
-    matrix_op!("Svd", matrices [m, n] => [[m, m.min(n)], [m.min(n)], [m.min(n), n]], |a, _| linalg::svd(a)?);
-pub(crate) static SVDVALS: Op = matrix_op!("Svdvals", matrices [m, n] => [[m.min(n)]], |a, _| [linalg::svdvals(a)?]);
-pub(crate) static QR: Op =
-    matrix_op!("Qr", tall [m, n] => [[m, n], [n, n]], |a, attrs| linalg::qr(a, attrs.bool("full_rank"))?)
-        .with_attrs(&[("full_rank", AttrType::Bool)]);
-pub(crate) static SOLVE: Op =
-    Op::new("Solve", 2..=2, infer_solve, |call| for_each_matrix(call, &|it, _| Ok(vec![linalg::solve(it[0], it[1])?])));
-pub(crate) static SOLVE_TRIANGULAR: Op = Op::new("SolveTriangular", 2..=2, infer_solve, |call| {
-    for_each_matrix(call, &|it, attrs| Ok(vec![linalg::solve_triangular(it[0], it[1], attrs.bool("upper"))?]))
-})
-.with_attrs(&[("upper", AttrType::Bool)]);
+define_ops!(
+    pub(crate) static INVERSE: Op = matrix_op!("Inverse", square n => [[n, n]], |a, _| [linalg::inverse(a)?]);
+
+    pub(crate) static DET: Op = matrix_op!("Det", square _ => [[]], |a, _| [scalar(linalg::determinant(a))]);
+
+    /// The gradient of `Det`.
+    pub(crate) static COFACTORS: Op = matrix_op!("Cofactors", square n => [[n, n]], |a, _| [linalg::cofactors(a)?]);
+
+    pub(crate) static SLOGDET: Op =
+        matrix_op!("SLogDet", square _ => [[], []], |a, _| linalg::log_determinant(a).map(scalar));
+
+    pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?]);
+
+    pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?);
+
+    pub(crate) static EIGVALSH: Op = matrix_op!("Eigvalsh", square n => [[n]], |a, _| [linalg::eigvalsh(a)?]);
+
+    pub(crate) static SVD: Op =
+        matrix_op!("Svd", matrices [m, n] => [[m, m.min(n)], [m.min(n)], [m.min(n), n]], |a, _| linalg::svd(a)?);
+
+    pub(crate) static SVDVALS: Op =
+        matrix_op!("Svdvals", matrices [m, n] => [[m.min(n)]], |a, _| [linalg::svdvals(a)?]);
+
+    pub(crate) static QR: Op =
+        matrix_op!("Qr", tall [m, n] => [[m, n], [n, n]], |a, attrs| linalg::qr(a, attrs.bool("full_rank"))?)
+            .with_attrs(&[("full_rank", AttrType::Bool)]);
+
+    pub(crate) static SOLVE: Op = Op::new("Solve", 2..=2, infer_solve, |call| {
+        for_each_matrix(call, &|it, _| Ok(vec![linalg::solve(it[0], it[1])?]))
+    });
+
+    pub(crate) static SOLVE_TRIANGULAR: Op = Op::new("SolveTriangular", 2..=2, infer_solve, |call| {
+        for_each_matrix(call, &|it, attrs| Ok(vec![linalg::solve_triangular(it[0], it[1], attrs.bool("upper"))?]))
+    })
+    .with_attrs(&[("upper", AttrType::Bool)]);
+);
 
 /// Which half of a matrix holds its values, the diagonal included. The other half is not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,23 +4,25 @@ use smallvec::SmallVec;
 
 use super::operand::run_binary;
 use super::{MaybeOperand, Operand, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, run_with_optional};
+use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, define_ops, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::contraction::{Addend, Loop, contract, contract_integers};
 use crate::kernels::simd::Lane;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
 
-pub(crate) static OPS: &[&Op] = &[&MATMUL, &LINEAR, &CONTRACT];
+define_ops!(
+    pub(crate) static MATMUL: Op = Op::new("MatMul", 2..=2, infer_matmul, product);
 
-pub(crate) static MATMUL: Op = Op::new("MatMul", 2..=2, infer_matmul, product);
-/// Inputs: `x`, the weight, and perhaps a bias.
-pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product);
-/// The general form, which `einsum` and every product's gradient use. A third input is added to the result.
-pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product).with_attrs(&[
-    ("left", AttrType::Ints),
-    ("right", AttrType::Ints),
-    ("output", AttrType::Ints),
-]);
+    /// Inputs: `x`, the weight, and perhaps a bias.
+    pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product);
+
+    /// The general form, which `einsum` and every product's gradient use. A third input is added to the result.
+    pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product).with_attrs(&[
+        ("left", AttrType::Ints),
+        ("right", AttrType::Ints),
+        ("output", AttrType::Ints),
+    ]);
+);
 
 impl Tensor {
     /// The matrix product over the last two axes, with the others broadcast, as in NumPy. A vector stands for a row on

@@ -2,7 +2,7 @@
 
 use super::channels::{in_order, inner_len, nearest_order};
 use super::{Operand, same_float};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, run, run_all};
+use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
@@ -10,36 +10,34 @@ use crate::kernels::rows::channel_norm::ChannelNorm;
 use crate::kernels::rows::row_norm::RowNorm;
 use crate::tensor::{Element, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[
-    &LAYER_NORM,
-    &RMS_NORM,
-    &GROUP_NORM,
-    &BATCH_NORM,
-    &LAYER_NORM_GRAD,
-    &RMS_NORM_GRAD,
-    &GROUP_NORM_GRAD,
-    &BATCH_NORM_GRAD,
-];
-
 const EPS: &[(&str, AttrType)] = &[("eps", AttrType::Float)];
 const GROUPED: &[(&str, AttrType)] = &[("groups", AttrType::Int), EPS[0]];
 
-// These take x, the weight and, but for RmsNorm, the bias.
-pub(crate) static LAYER_NORM: Op = Op::new("LayerNorm", 3..=3, infer_rows, by_float!(rows)).with_attrs(EPS);
-pub(crate) static RMS_NORM: Op = Op::new("RmsNorm", 2..=2, infer_rows, by_float!(rows)).with_attrs(EPS);
-pub(crate) static GROUP_NORM: Op = Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels)).with_attrs(GROUPED);
-pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels)).with_attrs(EPS);
+define_ops!(
+    // These take x, the weight and, but for RmsNorm, the bias.
+    pub(crate) static LAYER_NORM: Op = Op::new("LayerNorm", 3..=3, infer_rows, by_float!(rows)).with_attrs(EPS);
 
-// These take the output's gradient, x and the weight, and return the gradients of x, the weight and a bias.
-pub(crate) static LAYER_NORM_GRAD: Op =
-    Op::new("LayerNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
-pub(crate) static RMS_NORM_GRAD: Op =
-    Op::new("RmsNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
-pub(crate) static GROUP_NORM_GRAD: Op =
-    Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(channels_grad))
-        .with_attrs(GROUPED);
-pub(crate) static BATCH_NORM_GRAD: Op =
-    Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad)).with_attrs(EPS);
+    pub(crate) static RMS_NORM: Op = Op::new("RmsNorm", 2..=2, infer_rows, by_float!(rows)).with_attrs(EPS);
+
+    pub(crate) static GROUP_NORM: Op =
+        Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels)).with_attrs(GROUPED);
+
+    pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels)).with_attrs(EPS);
+
+    // These take the output's gradient, x and the weight, and return the gradients of x, the weight and a bias.
+    pub(crate) static LAYER_NORM_GRAD: Op =
+        Op::new("LayerNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
+
+    pub(crate) static RMS_NORM_GRAD: Op =
+        Op::new("RmsNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
+
+    pub(crate) static GROUP_NORM_GRAD: Op =
+        Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(channels_grad))
+            .with_attrs(GROUPED);
+
+    pub(crate) static BATCH_NORM_GRAD: Op =
+        Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad)).with_attrs(EPS);
+);
 
 impl Tensor {
     /// `(x - mean) / sqrt(variance + eps) * weight + bias`, by the mean and biased variance of the last axis.

@@ -3,14 +3,12 @@
 use super::Ints;
 use super::channels::{channels_last, in_order};
 use super::resize::{check_image, resample, with_image_size};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, refuse, run_all};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::pooling::resample::{Divisor, averages};
 use crate::kernels::pooling::{Window, max::MaxPool};
 use crate::tensor::{DType, Element, Shape, Spec, Tensor};
-
-pub(crate) static OPS: &[&Op] = &[&MAX_POOL, &MAX_POOL_GRAD, &MAX_POOL_GRAD_GRAD, &AVG_POOL, &AVG_POOL_GRAD];
 
 /// Far above any use, and low enough that arithmetic on windows cannot overflow.
 const LARGEST_SETTING: i64 = i32::MAX as i64;
@@ -28,20 +26,26 @@ macro_rules! pool_attrs {
     };
 }
 
-/// Returns the maxima and, as i32, the pixel of its image that each came from.
-pub(crate) static MAX_POOL: Op =
-    Op::new("MaxPool", 1..=1, infer_max, by_float!(max)).with_attrs(pool_attrs!(dilation Ints));
-/// Takes the maxima's gradient and their pixels, and adds each to its pixel.
-pub(crate) static MAX_POOL_GRAD: Op = Op::new("MaxPoolGrad", 2..=2, infer_max_grad, by_float!(max_grad))
-    .with_attrs(pool_attrs!(dilation Ints, input_size Shape));
-/// Takes a tensor like the input and the maxima's pixels, and reads it at them.
-pub(crate) static MAX_POOL_GRAD_GRAD: Op =
-    Op::new("MaxPoolGradGrad", 2..=2, infer_max_grad_grad, by_float!(max_grad_grad))
-        .with_attrs(pool_attrs!(dilation Ints));
-pub(crate) static AVG_POOL: Op = Op::new("AvgPool", 1..=1, infer_average, by_float!(average))
-    .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int));
-pub(crate) static AVG_POOL_GRAD: Op = Op::new("AvgPoolGrad", 1..=1, infer_average_grad, by_float!(average))
-    .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape));
+define_ops!(
+    /// Returns the maxima and, as i32, the pixel of its image that each came from.
+    pub(crate) static MAX_POOL: Op =
+        Op::new("MaxPool", 1..=1, infer_max, by_float!(max)).with_attrs(pool_attrs!(dilation Ints));
+
+    /// Takes the maxima's gradient and their pixels, and adds each to its pixel.
+    pub(crate) static MAX_POOL_GRAD: Op = Op::new("MaxPoolGrad", 2..=2, infer_max_grad, by_float!(max_grad))
+        .with_attrs(pool_attrs!(dilation Ints, input_size Shape));
+
+    /// Takes a tensor like the input and the maxima's pixels, and reads it at them.
+    pub(crate) static MAX_POOL_GRAD_GRAD: Op =
+        Op::new("MaxPoolGradGrad", 2..=2, infer_max_grad_grad, by_float!(max_grad_grad))
+            .with_attrs(pool_attrs!(dilation Ints));
+
+    pub(crate) static AVG_POOL: Op = Op::new("AvgPool", 1..=1, infer_average, by_float!(average))
+        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int));
+
+    pub(crate) static AVG_POOL_GRAD: Op = Op::new("AvgPoolGrad", 1..=1, infer_average_grad, by_float!(average))
+        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape));
+);
 
 /// A pooling window and how it slides. Each size is one integer for all pooled axes, or a list with one for each.
 ///

@@ -4,13 +4,11 @@ use bytemuck::Pod;
 
 use super::args::axis_mask;
 use super::{Axes, Keep, or_refuse, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::fold::fold;
 use crate::kernels::math::Real;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
-
-pub(crate) static OPS: &[&Op] = &[&SUM, &PROD, &MEAN, &MAX, &MIN];
 
 pub(crate) const AXES: &[(&str, AttrType)] = &[("axes", AttrType::Ints), ("keep", AttrType::Bool)];
 
@@ -38,11 +36,17 @@ fn as_step<T, F: Fn(T, T) -> T>(step: F) -> F {
     step
 }
 
-pub(crate) static SUM: Op = Op::new("Sum", 1..=1, infer_arithmetic, SUM_KERNEL).with_attrs(AXES);
-pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL).with_attrs(AXES);
-pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean)).with_attrs(AXES);
-pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL).with_attrs(AXES);
-pub(crate) static MIN: Op = Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL).with_attrs(AXES);
+define_ops!(
+    pub(crate) static SUM: Op = Op::new("Sum", 1..=1, infer_arithmetic, SUM_KERNEL).with_attrs(AXES);
+
+    pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL).with_attrs(AXES);
+
+    pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean)).with_attrs(AXES);
+
+    pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL).with_attrs(AXES);
+
+    pub(crate) static MIN: Op = Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL).with_attrs(AXES);
+);
 
 type Kernel = fn(&mut Call) -> Result<Vec<Tensor>>;
 const SUM_KERNEL: Kernel = folding!(0.0, |a, b| a + b, 0, i64::wrapping_add);

@@ -3,13 +3,11 @@
 use super::channels::{in_order, inner_len, nearest_order};
 use super::pooling::per_axis;
 use super::{Ints, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, refuse, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::pooling::resample::{self as kernel, Filter, Span, interpolations};
 use crate::tensor::{Element, Shape, Spec, Tensor};
-
-pub(crate) static OPS: &[&Op] = &[&RESIZE, &RESIZE_GRAD];
 
 const ATTRS: &[(&str, AttrType)] = &[
     ("size", AttrType::Shape),
@@ -18,8 +16,11 @@ const ATTRS: &[(&str, AttrType)] = &[
     ("input_size", AttrType::Shape),
 ];
 
-pub(crate) static RESIZE: Op = Op::new("Resize", 1..=1, infer, by_float!(resize)).with_attrs(ATTRS.split_at(3).0);
-pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize)).with_attrs(ATTRS);
+define_ops!(
+    pub(crate) static RESIZE: Op = Op::new("Resize", 1..=1, infer, by_float!(resize)).with_attrs(ATTRS.split_at(3).0);
+
+    pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize)).with_attrs(ATTRS);
+);
 
 /// How [`Tensor::resize`] finds each new value. These are the modes of PyTorch's `interpolate`, with no antialiasing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

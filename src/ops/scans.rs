@@ -3,23 +3,25 @@
 use super::args::lines_along;
 use super::reduce::counting_bools;
 use super::{AXIS, same_float};
-use crate::eager::{Attrs, Call, Op, attrs, run};
+use crate::eager::{Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
 use crate::tensor::{DType, Element, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&CUMSUM, &CUMPROD, &RECURRENCE];
-
 /// The fewest elements worth handing to a thread.
 const GRAIN: usize = 16 << 10;
 
-pub(crate) static CUMSUM: Op =
-    Op::new("CumSum", 1..=1, infer_scan, |call| running(call, |a, b| a + b, i64::wrapping_add)).with_attrs(AXIS);
-pub(crate) static CUMPROD: Op =
-    Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul)).with_attrs(AXIS);
-/// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
-/// division, so zeros need no special case at any order.
-pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_recurrence, recurrence).with_attrs(AXIS);
+define_ops!(
+    pub(crate) static CUMSUM: Op =
+        Op::new("CumSum", 1..=1, infer_scan, |call| running(call, |a, b| a + b, i64::wrapping_add)).with_attrs(AXIS);
+
+    pub(crate) static CUMPROD: Op =
+        Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul)).with_attrs(AXIS);
+
+    /// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
+    /// division, so zeros need no special case at any order.
+    pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_recurrence, recurrence).with_attrs(AXIS);
+);
 
 impl Tensor {
     /// The running sum along an axis. Floats are added in f64, and bools are counted in i64.

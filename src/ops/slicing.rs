@@ -3,29 +3,33 @@
 use super::args::axis_index;
 use super::binary::ADD;
 use super::{Ints, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, refuse, run, run_all};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, refuse, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::join::join;
 use crate::tensor::layout::Strides;
 use crate::tensor::{Shape, Spec, Tensor, with_element};
 
-pub(crate) static OPS: &[&Op] = &[&SLICE, &SLICE_ADD, &SLICE_ASSIGN, &SPLIT, &CONCAT];
-
 /// Python's `start:stop:step`, for the leading axes.
 pub(crate) const RANGES: &[(&str, AttrType)] =
     &[("starts", AttrType::Ints), ("stops", AttrType::Ints), ("steps", AttrType::Ints)];
 
-pub(crate) static SLICE: Op = Op::new("Slice", 1..=1, infer_slice, slice).with_attrs(RANGES);
-/// Adds its second input into a slice of its first.
-pub(crate) static SLICE_ADD: Op =
-    Op::new("SliceAdd", 2..=2, infer_slice_update, |call| update_slice(call, true)).with_attrs(RANGES);
-/// Its first input, with a slice replaced by its second.
-pub(crate) static SLICE_ASSIGN: Op =
-    Op::new("SliceAssign", 2..=2, infer_slice_update, |call| update_slice(call, false)).with_attrs(RANGES);
-pub(crate) static SPLIT: Op =
-    Op::new("Split", 1..=1, infer_split, split).with_attrs(&[("sizes", AttrType::Ints), ("axis", AttrType::Int)]);
-pub(crate) static CONCAT: Op =
-    Op::new("Concat", 1..=usize::MAX, infer_concat, concat).with_attrs(&[("axis", AttrType::Int)]);
+define_ops!(
+    pub(crate) static SLICE: Op = Op::new("Slice", 1..=1, infer_slice, slice).with_attrs(RANGES);
+
+    /// Adds its second input into a slice of its first.
+    pub(crate) static SLICE_ADD: Op =
+        Op::new("SliceAdd", 2..=2, infer_slice_update, |call| update_slice(call, true)).with_attrs(RANGES);
+
+    /// Its first input, with a slice replaced by its second.
+    pub(crate) static SLICE_ASSIGN: Op =
+        Op::new("SliceAssign", 2..=2, infer_slice_update, |call| update_slice(call, false)).with_attrs(RANGES);
+
+    pub(crate) static SPLIT: Op =
+        Op::new("Split", 1..=1, infer_split, split).with_attrs(&[("sizes", AttrType::Ints), ("axis", AttrType::Int)]);
+
+    pub(crate) static CONCAT: Op =
+        Op::new("Concat", 1..=usize::MAX, infer_concat, concat).with_attrs(&[("axis", AttrType::Int)]);
+);
 
 impl Tensor {
     /// A view of `[start, stop, step]` along each of the leading axes. As in Python, negative positions count from

@@ -1,19 +1,22 @@
 //! Softmax and its logarithm. The ops work on the last axis, to which the methods move theirs.
 
 use super::same_float;
-use crate::eager::{Attrs, Call, Op, attrs, by_float, run};
+use crate::eager::{Attrs, Call, Op, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::rows::softmax as kernel;
 use crate::tensor::{Element, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&SOFTMAX, &LOG_SOFTMAX, &SOFTMAX_GRAD, &LOG_SOFTMAX_GRAD];
+define_ops!(
+    pub(crate) static SOFTMAX: Op = Op::new("Softmax", 1..=1, infer, by_float!(forward));
 
-pub(crate) static SOFTMAX: Op = Op::new("Softmax", 1..=1, infer, by_float!(forward));
-pub(crate) static LOG_SOFTMAX: Op = Op::new("LogSoftmax", 1..=1, infer, by_float!(forward));
-// These take the gradient of the output, and the output.
-pub(crate) static SOFTMAX_GRAD: Op = Op::new("SoftmaxGrad", 2..=2, infer, by_float!(backward));
-pub(crate) static LOG_SOFTMAX_GRAD: Op = Op::new("LogSoftmaxGrad", 2..=2, infer, by_float!(backward));
+    pub(crate) static LOG_SOFTMAX: Op = Op::new("LogSoftmax", 1..=1, infer, by_float!(forward));
+
+    // These take the gradient of the output, and the output.
+    pub(crate) static SOFTMAX_GRAD: Op = Op::new("SoftmaxGrad", 2..=2, infer, by_float!(backward));
+
+    pub(crate) static LOG_SOFTMAX_GRAD: Op = Op::new("LogSoftmaxGrad", 2..=2, infer, by_float!(backward));
+);
 
 impl Tensor {
     /// `exp(x) / exp(x).sum(Keep(axis))`, without overflow. An element of -∞ gets 0, unless all are -∞: that is NaN.

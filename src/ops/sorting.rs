@@ -3,24 +3,26 @@
 use super::args::lines_along;
 use super::reduce::reduced_shape;
 use super::{AXIS, or_refuse};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&ARGMAX, &ARGMIN, &ARGSORT];
-
 /// The fewest elements worth handing to a thread.
 const GRAIN: usize = 8 << 10;
 
-pub(crate) static ARGMAX: Op = Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>).with_attrs(AXIS);
-pub(crate) static ARGMIN: Op = Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>).with_attrs(AXIS);
-/// The positions of the first `count` elements in sorted order.
-pub(crate) static ARGSORT: Op = Op::new("ArgSort", 1..=1, infer_argsort, argsort).with_attrs(&[
-    ("axis", AttrType::Int),
-    ("descending", AttrType::Bool),
-    ("count", AttrType::Int),
-]);
+define_ops!(
+    pub(crate) static ARGMAX: Op = Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>).with_attrs(AXIS);
+
+    pub(crate) static ARGMIN: Op = Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>).with_attrs(AXIS);
+
+    /// The positions of the first `count` elements in sorted order.
+    pub(crate) static ARGSORT: Op = Op::new("ArgSort", 1..=1, infer_argsort, argsort).with_attrs(&[
+        ("axis", AttrType::Int),
+        ("descending", AttrType::Bool),
+        ("count", AttrType::Int),
+    ]);
+);
 
 impl Tensor {
     /// The i64 position of the largest element along an axis: the first at a tie, and the first NaN if there is one.

@@ -2,19 +2,20 @@
 
 use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count};
 use super::{Axes, Keep, or_refuse, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&LOGSUMEXP, &NORM];
+define_ops!(
+    pub(crate) static LOGSUMEXP: Op =
+        Op::new("LogSumExp", 1..=1, infer_float_reduction, |call| call.widened(logsumexp)).with_attrs(AXES);
 
-pub(crate) static LOGSUMEXP: Op =
-    Op::new("LogSumExp", 1..=1, infer_float_reduction, |call| call.widened(logsumexp)).with_attrs(AXES);
-pub(crate) static NORM: Op = Op::new("Norm", 1..=1, infer_norm, |call| call.widened(norm)).with_attrs(&[
-    ("axes", AttrType::Ints),
-    ("keep", AttrType::Bool),
-    ("p", AttrType::Float),
-]);
+    pub(crate) static NORM: Op = Op::new("Norm", 1..=1, infer_norm, |call| call.widened(norm)).with_attrs(&[
+        ("axes", AttrType::Ints),
+        ("keep", AttrType::Bool),
+        ("p", AttrType::Float),
+    ]);
+);
 
 impl Tensor {
     /// `log(sum(exp(self)))`, without overflow. That of no elements is -∞.

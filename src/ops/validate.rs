@@ -3,26 +3,29 @@
 use std::fmt;
 
 use super::{Ints, Operand, identity, like_input, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, try_run};
+use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, try_run};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
 use crate::tensor::{DType, Element, Spec, Tensor, layout};
 
-pub(crate) static OPS: &[&Op] = &[&CHECK_NUMERICS, &CHECK_SHAPE, &CHECK_RANGE, &CHECK_CLOSE];
-
 const LABEL: (&str, AttrType) = ("label", AttrType::String);
 
-pub(crate) static CHECK_NUMERICS: Op =
-    Op::new("CheckNumerics", 1..=1, like_input, check_numerics).with_attrs(&[LABEL]).with_effect(Effect::Checks);
-pub(crate) static CHECK_SHAPE: Op =
-    Op::new("CheckShape", 1..=1, infer_shape, identity).with_attrs(&[LABEL, ("shape", AttrType::Ints)]).portable();
-pub(crate) static CHECK_RANGE: Op = Op::new("CheckRange", 1..=1, infer_range, check_range)
-    .with_attrs(&[LABEL, ("min", AttrType::Float), ("max", AttrType::Float)])
-    .with_effect(Effect::Checks);
-pub(crate) static CHECK_CLOSE: Op = Op::new("CheckClose", 2..=2, infer_close, check_close)
-    .with_attrs(&[LABEL, ("relative", AttrType::Float), ("absolute", AttrType::Float)])
-    .with_effect(Effect::Checks);
+define_ops!(
+    pub(crate) static CHECK_NUMERICS: Op =
+        Op::new("CheckNumerics", 1..=1, like_input, check_numerics).with_attrs(&[LABEL]).with_effect(Effect::Checks);
+
+    pub(crate) static CHECK_SHAPE: Op =
+        Op::new("CheckShape", 1..=1, infer_shape, identity).with_attrs(&[LABEL, ("shape", AttrType::Ints)]).portable();
+
+    pub(crate) static CHECK_RANGE: Op = Op::new("CheckRange", 1..=1, infer_range, check_range)
+        .with_attrs(&[LABEL, ("min", AttrType::Float), ("max", AttrType::Float)])
+        .with_effect(Effect::Checks);
+
+    pub(crate) static CHECK_CLOSE: Op = Op::new("CheckClose", 2..=2, infer_close, check_close)
+        .with_attrs(&[LABEL, ("relative", AttrType::Float), ("absolute", AttrType::Float)])
+        .with_effect(Effect::Checks);
+);
 
 impl Tensor {
     /// The same values with no copy, if all are finite. In the backward pass it checks the gradient likewise.

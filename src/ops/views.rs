@@ -3,23 +3,29 @@
 use super::args::{axis_index, axis_mask};
 use super::{Ints, identity, like_input};
 use crate::eager::pointwise::allocate_like_inputs;
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, refuse, run, try_run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, refuse, run, try_run};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::tensor::{DType, Shape, Spec, Tensor, layout};
 
-pub(crate) static OPS: &[&Op] = &[&RESHAPE, &PERMUTE, &BROADCAST_TO, &FLIP, &CONTIGUOUS, &CAST, &STOP_GRADIENT];
+define_ops!(
+    pub(crate) static RESHAPE: Op =
+        Op::new("Reshape", 1..=1, infer_reshape, reshape).with_attrs(&[("shape", AttrType::Ints)]);
 
-pub(crate) static RESHAPE: Op =
-    Op::new("Reshape", 1..=1, infer_reshape, reshape).with_attrs(&[("shape", AttrType::Ints)]);
-pub(crate) static PERMUTE: Op =
-    Op::new("Permute", 1..=1, infer_permute, permute).with_attrs(&[("axes", AttrType::Ints)]);
-pub(crate) static BROADCAST_TO: Op =
-    Op::new("BroadcastTo", 1..=1, infer_broadcast, broadcast).with_attrs(&[("shape", AttrType::Shape)]);
-pub(crate) static FLIP: Op = Op::new("Flip", 1..=1, infer_flip, flip).with_attrs(&[("axes", AttrType::Ints)]);
-pub(crate) static CONTIGUOUS: Op =
-    Op::new("Contiguous", 1..=1, like_input, |call| Ok(vec![call.input(0).row_major()?.into_owned()]));
-pub(crate) static CAST: Op = Op::new("Cast", 1..=1, infer_cast, cast).with_attrs(&[("dtype", AttrType::DType)]);
-pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity).making_constants();
+    pub(crate) static PERMUTE: Op =
+        Op::new("Permute", 1..=1, infer_permute, permute).with_attrs(&[("axes", AttrType::Ints)]);
+
+    pub(crate) static BROADCAST_TO: Op =
+        Op::new("BroadcastTo", 1..=1, infer_broadcast, broadcast).with_attrs(&[("shape", AttrType::Shape)]);
+
+    pub(crate) static FLIP: Op = Op::new("Flip", 1..=1, infer_flip, flip).with_attrs(&[("axes", AttrType::Ints)]);
+
+    pub(crate) static CONTIGUOUS: Op =
+        Op::new("Contiguous", 1..=1, like_input, |call| Ok(vec![call.input(0).row_major()?.into_owned()]));
+
+    pub(crate) static CAST: Op = Op::new("Cast", 1..=1, infer_cast, cast).with_attrs(&[("dtype", AttrType::DType)]);
+
+    pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity).making_constants();
+);
 
 impl Tensor {
     /// The same elements, in row-major order, in another shape. One size may be -1, to be worked out.

@@ -2,21 +2,24 @@
 
 use super::Variable;
 use super::variable::{Kind, VariableCell};
-use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::random;
 use crate::tensor::{DType, Spec, Tensor};
 
-pub(crate) static OPS: &[&Op] = &[&NEXT_STREAM, &RANDOM_BITS, &RANDOM_UNIFORM, &RANDOM_NORMAL];
-
 const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", AttrType::DType)];
 
-pub(crate) static NEXT_STREAM: Op =
-    Op::new("NextStream", 1..=1, infer_stream, next_stream).with_effect(Effect::Updates);
-pub(crate) static RANDOM_BITS: Op =
-    Op::new("RandomBits", 1..=1, infer_bits, bits).with_attrs(&[("shape", AttrType::Shape)]);
-pub(crate) static RANDOM_UNIFORM: Op = Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT);
-pub(crate) static RANDOM_NORMAL: Op = Op::new("RandomNormal", 1..=1, infer_floats, normal).with_attrs(OUTPUT);
+define_ops!(
+    pub(crate) static NEXT_STREAM: Op =
+        Op::new("NextStream", 1..=1, infer_stream, next_stream).with_effect(Effect::Updates);
+
+    pub(crate) static RANDOM_BITS: Op =
+        Op::new("RandomBits", 1..=1, infer_bits, bits).with_attrs(&[("shape", AttrType::Shape)]);
+
+    pub(crate) static RANDOM_UNIFORM: Op = Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT);
+
+    pub(crate) static RANDOM_NORMAL: Op = Op::new("RandomNormal", 1..=1, infer_floats, normal).with_attrs(OUTPUT);
+);
 
 /// A seeded random generator. Clones share its state.
 ///

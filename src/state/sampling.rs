@@ -4,22 +4,24 @@ use std::ops::Range;
 
 use super::Rng;
 use super::rng::{generate, infer_stream, stream_of};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::random;
 use crate::ops::{Operand, same_float};
 use crate::tensor::{DType, Spec, Tensor, layout};
 
-pub(crate) static OPS: &[&Op] = &[&RANDOM_INTEGERS, &RANDOM_BERNOULLI, &RANDOM_CATEGORICAL];
+define_ops!(
+    pub(crate) static RANDOM_INTEGERS: Op = Op::new("RandomIntegers", 1..=1, infer_integers, integers).with_attrs(&[
+        ("shape", AttrType::Shape),
+        ("low", AttrType::Int),
+        ("high", AttrType::Int),
+    ]);
 
-pub(crate) static RANDOM_INTEGERS: Op = Op::new("RandomIntegers", 1..=1, infer_integers, integers).with_attrs(&[
-    ("shape", AttrType::Shape),
-    ("low", AttrType::Int),
-    ("high", AttrType::Int),
-]);
-pub(crate) static RANDOM_BERNOULLI: Op =
-    Op::new("RandomBernoulli", 2..=2, infer_bernoulli, bernoulli).with_attrs(&[("shape", AttrType::Shape)]);
-pub(crate) static RANDOM_CATEGORICAL: Op = Op::new("RandomCategorical", 2..=2, infer_categorical, categorical);
+    pub(crate) static RANDOM_BERNOULLI: Op =
+        Op::new("RandomBernoulli", 2..=2, infer_bernoulli, bernoulli).with_attrs(&[("shape", AttrType::Shape)]);
+
+    pub(crate) static RANDOM_CATEGORICAL: Op = Op::new("RandomCategorical", 2..=2, infer_categorical, categorical);
+);
 
 impl Rng {
     /// i64s that are uniform in a range.

@@ -5,15 +5,13 @@
 
 use super::variable::VariableCell;
 use crate::eager::AttrType::{Bool, Float};
-use crate::eager::{Call, Effect, Op};
+use crate::eager::{Call, Effect, Op, define_ops};
 use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
 use crate::kernels::threads::{SharedMut, parallel_ranges};
 use crate::ops::same_float;
 use crate::tensor::{DType, Element, Spec, Tensor};
-
-pub(crate) static OPS: &[&Op] = &[&SGD_UPDATE, &ADAM_UPDATE, &RMS_PROP_UPDATE];
 
 /// The fewest elements worth handing to a thread.
 const GRAIN: usize = 8 << 10;
@@ -24,21 +22,23 @@ macro_rules! by_weight {
     };
 }
 
-/// Its state is a velocity, which is left out when there is no momentum.
-pub(crate) static SGD_UPDATE: Op = Op::new("SgdUpdate", 3..=4, |inputs, _| infer(inputs, 0), by_weight!(sgd))
-    .with_attrs(&[("weight_decay", Float), ("momentum", Float), ("nesterov", Bool)])
-    .with_effect(Effect::Updates);
-
-/// Its state is the two moments, and an i64 count of steps.
-pub(crate) static ADAM_UPDATE: Op = Op::new("AdamUpdate", 6..=6, |inputs, _| infer(inputs, 1), by_weight!(adam))
-    .with_attrs(&[("weight_decay", Float), ("decoupled", Bool), ("beta1", Float), ("beta2", Float), ("eps", Float)])
-    .with_effect(Effect::Updates);
-
-/// Its state is the mean square, and a velocity that is left out when there is no momentum.
-pub(crate) static RMS_PROP_UPDATE: Op =
-    Op::new("RmsPropUpdate", 4..=5, |inputs, _| infer(inputs, 0), by_weight!(rms_prop))
-        .with_attrs(&[("weight_decay", Float), ("alpha", Float), ("eps", Float), ("momentum", Float)])
+define_ops!(
+    /// Its state is a velocity, which is left out when there is no momentum.
+    pub(crate) static SGD_UPDATE: Op = Op::new("SgdUpdate", 3..=4, |inputs, _| infer(inputs, 0), by_weight!(sgd))
+        .with_attrs(&[("weight_decay", Float), ("momentum", Float), ("nesterov", Bool)])
         .with_effect(Effect::Updates);
+
+    /// Its state is the two moments, and an i64 count of steps.
+    pub(crate) static ADAM_UPDATE: Op = Op::new("AdamUpdate", 6..=6, |inputs, _| infer(inputs, 1), by_weight!(adam))
+        .with_attrs(&[("weight_decay", Float), ("decoupled", Bool), ("beta1", Float), ("beta2", Float), ("eps", Float)])
+        .with_effect(Effect::Updates);
+
+    /// Its state is the mean square, and a velocity that is left out when there is no momentum.
+    pub(crate) static RMS_PROP_UPDATE: Op =
+        Op::new("RmsPropUpdate", 4..=5, |inputs, _| infer(inputs, 0), by_weight!(rms_prop))
+            .with_attrs(&[("weight_decay", Float), ("alpha", Float), ("eps", Float), ("momentum", Float)])
+            .with_effect(Effect::Updates);
+);
 
 fn infer(inputs: &[&Spec], counters: usize) -> Result<Vec<Spec>> {
     let [weight, state @ .., gradient, rate] = inputs else { unreachable!("the arity is at least 3") };

@@ -10,7 +10,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 use crate::eager::backend::Scope;
 use crate::eager::observers::current_epoch;
-use crate::eager::{Attrs, Call, Effect, Input, Op, attrs, run, run_all};
+use crate::eager::{Attrs, Call, Effect, Input, Op, attrs, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::ops::binary::{ADD, DIV, MUL, SUB};
 use crate::ops::operand::{IntoInput, IntoOptionalInput, operators, run_binary, try_update};
@@ -20,23 +20,27 @@ use crate::ops::unary::NEG;
 use crate::ops::{Operand, like_input, same_dtype};
 use crate::tensor::{DType, Handle, Spec, Tensor, TensorId};
 
-pub(crate) static OPS: &[&Op] = &[&READ_VARIABLE, &ASSIGN, &ASSIGN_ADD, &ASSIGN_SUB, &ASSIGN_SLICE];
+define_ops!(
+    pub(crate) static READ_VARIABLE: Op =
+        Op::new("ReadVariable", 1..=1, like_input, read).with_effect(Effect::Reads).portable();
 
-pub(crate) static READ_VARIABLE: Op =
-    Op::new("ReadVariable", 1..=1, like_input, read).with_effect(Effect::Reads).portable();
-pub(crate) static ASSIGN: Op = Op::new("Assign", 2..=2, infer_assign, assign).with_effect(Effect::Assigns);
-pub(crate) static ASSIGN_ADD: Op =
-    Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD)).with_effect(Effect::Updates);
-pub(crate) static ASSIGN_SUB: Op =
-    Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB)).with_effect(Effect::Updates);
-pub(crate) static ASSIGN_SLICE: Op = Op::new(
-    "AssignSlice",
-    2..=2,
-    |inputs, attrs| infer_slice_update(inputs, attrs).map(|_| vec![]),
-    |call| combine(call, &SLICE_ASSIGN),
-)
-.with_attrs(RANGES)
-.with_effect(Effect::Updates);
+    pub(crate) static ASSIGN: Op = Op::new("Assign", 2..=2, infer_assign, assign).with_effect(Effect::Assigns);
+
+    pub(crate) static ASSIGN_ADD: Op =
+        Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD)).with_effect(Effect::Updates);
+
+    pub(crate) static ASSIGN_SUB: Op =
+        Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB)).with_effect(Effect::Updates);
+
+    pub(crate) static ASSIGN_SLICE: Op = Op::new(
+        "AssignSlice",
+        2..=2,
+        |inputs, attrs| infer_slice_update(inputs, attrs).map(|_| vec![]),
+        |call| combine(call, &SLICE_ASSIGN),
+    )
+    .with_attrs(RANGES)
+    .with_effect(Effect::Updates);
+);
 
 /// A tensor that can be replaced: a weight, a running statistic, an optimizer's state. Clones share it.
 ///
