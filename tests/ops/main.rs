@@ -1,15 +1,19 @@
-//! Properties of every op, driven by one table, and what the table cannot show.
+//! Tensors, properties of every op, driven by one table, and what the table cannot show.
 
 mod conventions;
 mod costs;
 mod devices;
+mod fused;
 mod gradcheck;
+mod linalg;
+mod products;
 mod programs;
 mod properties;
 mod refusals;
 mod results;
 mod sampling;
 mod table;
+mod tensor;
 mod thresholds;
 mod traced;
 mod values;

@@ -11,8 +11,11 @@ use crate::results::{assert_close, floats, in_dtype, results, weights};
 use crate::table::{Case, Round, for_each_case};
 
 /// Ops that cannot be a row, since they have no result to compare or need more than tensors, and what tests them.
-const TESTED_ELSEWHERE: &[(&str, &str)] =
-    &[("SgdUpdate", "tests/optim"), ("AdamUpdate", "tests/optim"), ("RmsPropUpdate", "tests/optim")];
+const TESTED_ELSEWHERE: &[(&str, &str)] = &[
+    ("SgdUpdate", "tests/training/optim"),
+    ("AdamUpdate", "tests/training/optim"),
+    ("RmsPropUpdate", "tests/training/optim"),
+];
 
 fn is_differentiable(case: &Case) -> bool {
     !floats(&case.inputs).is_empty() && !floats(&(case.function)(&case.inputs)).is_empty()

@@ -1,4 +1,4 @@
-//! The training library: layers, data, the loop and checkpoints.
+//! The training library: layers, optimizers, data, the loop and checkpoints.
 
 mod checkpoints;
 mod data;
@@ -9,6 +9,7 @@ mod layers;
 #[path = "../io/mock.rs"]
 mod mock;
 mod models;
+mod optim;
 mod trainer;
 
 use gradtape::prelude::*;

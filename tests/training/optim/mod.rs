@@ -1,5 +1,4 @@
 //! The optimizers against PyTorch's, and what they refuse.
-#![cfg(feature = "train")]
 
 use approx::assert_abs_diff_eq;
 use gradtape::optim::*;
