@@ -1,5 +1,6 @@
 use super::{Backward, Contribution, Rules, Saves};
-use crate::eager::{DIFFERENTIATING, attrs, try_run};
+use crate::eager::context::Stage;
+use crate::eager::{attrs, try_run};
 use crate::error::{Error, Result};
 use crate::ops::linalg::Triangle::{Lower, Upper};
 use crate::ops::linalg::*;
@@ -69,8 +70,8 @@ pub(super) fn register(rules: &mut Rules) {
 
 /// The op that failed is one that the user never called, so this names the one that they did.
 fn needs_full_rank(derivative: &str) -> impl FnOnce(Error) -> Error {
-    move |error| match DIFFERENTIATING.get() {
-        Some((_, line)) => error.context(format_args!("{derivative}, at {line}, needs a matrix of full rank")),
+    move |error| match Stage::current().line {
+        Some(line) => error.context(format_args!("{derivative}, at {line}, needs a matrix of full rank")),
         None => error,
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Device;
 use super::parallel::components_of;
-use crate::eager::backend::Scope;
+use crate::eager::Scope;
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, try_run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Spec, Tensor};

@@ -8,8 +8,9 @@ use super::custom::{AnyBuffer, Request};
 use super::parallel::components_of;
 use super::registry::Registered;
 use super::{Device, plug_in};
-use crate::eager::backend::{Backend, Remote, Runner, Scope, owner};
-use crate::eager::{Call, DIFFERENTIATING, Input, Line, Op, observers};
+use crate::eager::backend::{Backend, Remote, Runner, owner};
+use crate::eager::context::Stage;
+use crate::eager::{Call, Input, Line, Op, Scope, observers};
 use crate::error::{Error, Result, ensure, error};
 use crate::state::variable::{ASSIGN, VariableCell};
 use crate::tensor::{Spec, Tensor};
@@ -20,7 +21,7 @@ impl Backend for Registered {
             return Ok(Runner::Kernel);
         }
         // Derivatives are computed where the tensors are. All that a rule has in main memory is its own constants.
-        let differentiating = DIFFERENTIATING.get().is_some();
+        let differentiating = Stage::current().follows_inputs;
         let scope = Scope::current().filter(|_| !differentiating).and_then(Device::of_backend);
         let homes = inputs.iter().map(|x| home(x)).collect::<Result<Vec<_>>>()?;
         let variable = inputs.iter().position(|x| is_variable(x));

@@ -6,8 +6,8 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::Device;
-use crate::eager::backend::{Backend, Scope, owner};
-use crate::eager::{AttrType, Attrs, Call, Line, Op, attrs, execute};
+use crate::eager::backend::{Backend, owner};
+use crate::eager::{AttrType, Attrs, Call, Line, Op, Scope, attrs, execute};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::ops::like_input;
 use crate::state::{Module, Variable};

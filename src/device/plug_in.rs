@@ -1,6 +1,5 @@
 //! Kernels that are registered for an op, a type of device and a dtype.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -8,7 +7,7 @@ use hashbrown::HashMap;
 
 use super::custom::{AnyBuffer, Request, erased, kernel_dtype};
 use super::{Device, DeviceCall, lock, name};
-use crate::eager::observers::Restore;
+use crate::eager::context;
 use crate::eager::{Attrs, Op};
 use crate::error::{Error, Fallible, Result, ensure, error};
 use crate::gradients::own::CUSTOM_GRADIENT;
@@ -28,11 +27,6 @@ type Compute = Box<dyn Fn(&Request) -> Result<Vec<AnyBuffer>> + Send + Sync>;
 
 /// By [`Op::index`].
 static PLUG_INS: LazyLock<Mutex<HashMap<usize, Vec<Arc<PlugIn>>>>> = LazyLock::new(Mutex::default);
-
-thread_local! {
-    /// The kernel that is running, which may call its own op to get the built-in one.
-    static RUNNING: Cell<*const PlugIn> = const { Cell::new(std::ptr::null()) };
-}
 
 /// Gives an op a kernel for one type of device and one [dtype](DeviceCall::dtype), for the rest of the process. It
 /// takes the place of the built-in kernel, or of the device's [`execute`](super::CustomDevice::execute).
@@ -109,12 +103,12 @@ pub(super) fn needs_no_kernel(op: &Op) -> bool {
 pub(super) fn find(op: &Op, device_type: &str, dtype: DType) -> Option<Arc<PlugIn>> {
     let all = lock(&PLUG_INS);
     let found = all.get(&op.index())?.iter().find(|it| it.device_type == device_type && it.dtype == dtype)?;
-    (Arc::as_ptr(found) != RUNNING.get()).then(|| found.clone())
+    (!context::is_in_kernel(Arc::as_ptr(found).addr())).then(|| found.clone())
 }
 
 impl PlugIn {
     pub(super) fn run(&self, request: &Request) -> Result<Vec<AnyBuffer>> {
-        let _running = Restore::set(&RUNNING, self);
+        let _running = context::enter_kernel(std::ptr::from_ref(self).addr());
         (self.compute)(request)
     }
 }

@@ -1,7 +1,6 @@
 //! Lets a tracer or a device stand in for the kernels.
 
 use std::any::Any;
-use std::cell::{Cell, RefCell};
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use super::{Call, Input, Line, Op};
 use crate::error::{OrPanic, Result};
 use crate::tensor::{Handle, Spec, Tensor};
 
-/// Runs the ops that have one of its tensors as an input, and all ops within its [`Scope`].
+/// Runs the ops that have one of its tensors as an input, and all ops within its scope.
 pub(crate) trait Backend: Any + Send + Sync {
     /// Decides who runs an op, and may replace inputs by copies that are in the right place. Observers hear of the ops
     /// that it runs.
@@ -80,69 +79,11 @@ impl Handle for Remote {
     }
 }
 
-/// A scope's number and backend.
-type OpenScope = (u64, Option<Arc<dyn Backend>>);
-
-thread_local! {
-    /// Oldest first.
-    static SCOPES: RefCell<Vec<OpenScope>> = const { RefCell::new(Vec::new()) };
-    /// Whether the newest has a backend, for a cheaper test on the hot path.
-    static IN_SCOPE: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Sends every op on this thread to a backend, or with `None` to its inputs' own, until it is dropped. Scopes may end
-/// in any order.
-pub(crate) struct Scope(u64);
-
-impl Scope {
-    pub(crate) fn enter(backend: Option<Arc<dyn Backend>>) -> Self {
-        IN_SCOPE.set(backend.is_some());
-        SCOPES.with_borrow_mut(|scopes| {
-            let number = scopes.last().map_or(0, |newest| newest.0 + 1);
-            scopes.push((number, backend));
-            Self(number)
-        })
-    }
-
-    #[inline]
-    pub(crate) fn is_active() -> bool {
-        IN_SCOPE.get()
-    }
-
-    pub(crate) fn current() -> Option<Arc<dyn Backend>> {
-        Self::is_active().then(|| SCOPES.with_borrow(|scopes| scopes.last()?.1.clone())).flatten()
-    }
-}
-
-impl Drop for Scope {
-    fn drop(&mut self) {
-        // The backend may end with its scope, so it is dropped only once the list is free again.
-        let _ended = SCOPES.try_with(|scopes| {
-            let mut scopes = scopes.borrow_mut();
-            let ended = scopes.iter().rposition(|scope| scope.0 == self.0).map(|at| scopes.remove(at));
-            IN_SCOPE.set(scopes.last().is_some_and(|newest| newest.1.is_some()));
-            ended
-        });
-    }
-}
-
 /// The backend that holds a tensor, or the value of a variable.
 #[inline]
 pub(crate) fn owner(tensor: &Tensor) -> Option<Arc<dyn Backend>> {
     let of = |tensor: &Tensor| Some(tensor.handle::<Remote>()?.backend.clone());
     tensor.is_opaque().then(|| of(tensor).or_else(|| of(&tensor.opaque_contents()?))).flatten()
-}
-
-/// The backend that must run an op on these inputs, unless the built-in kernel does.
-#[inline]
-pub(super) fn for_call(op: &'static Op, inputs: &mut [Input], line: Line) -> Result<Option<Arc<dyn Backend>>> {
-    let backend = Scope::current().or_else(|| inputs.iter().find_map(|input| owner(input))).or_else(|| op.stand_in());
-    let Some(backend) = backend else { return Ok(None) };
-    Ok(match backend.place(op, inputs, line)? {
-        Runner::This => Some(backend),
-        Runner::Other(other) => Some(other),
-        Runner::Kernel => None,
-    })
 }
 
 impl Tensor {

@@ -1,22 +1,14 @@
 //! The one path that every op takes: infer, compute, tell the observers.
 
-use std::cell::Cell;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::backend::{self, Scope};
+use super::context::Stage;
 use super::observers::{self, Audience, Event};
-use super::{Attrs, Call, Input, Op};
+use super::scope::{Scope, backend_for};
+use super::{Attrs, Call, Input, Line, Op};
 use crate::error::{Error, OrPanic, Result, error};
 use crate::tensor::{Spec, Tensor};
-
-/// A place in the user's program.
-pub(crate) type Line = &'static Location<'static>;
-
-thread_local! {
-    /// While a gradient function runs: the op that it belongs to, and the line of its forward call.
-    pub(crate) static DIFFERENTIATING: Cell<Option<(&'static Op, Line)>> = const { Cell::new(None) };
-}
 
 /// Runs an op whose arity and attributes fit its declaration. Inputs that came by value must not be read afterwards.
 pub(crate) fn execute(op: &'static Op, inputs: &mut [Input], attrs: &Attrs, line: Line) -> Result<Vec<Tensor>> {
@@ -55,7 +47,7 @@ fn announce(op: &'static Op, inputs: &[Input], attrs: &Attrs, outputs: &mut [Ten
 /// The ops of a gradient function go by the line of the forward call.
 #[inline(always)]
 fn users_line(line: Line) -> Line {
-    DIFFERENTIATING.get().map_or(line, |(_, forward_line)| forward_line)
+    Stage::current().line.unwrap_or(line)
 }
 
 #[inline(never)]
@@ -73,7 +65,7 @@ fn compute(
         many => op.output_specs(&Vec::from_iter(many.iter().map(|x| x.spec())), attrs),
     };
     let outputs = specs.and_then(|specs| {
-        let backend = backend::for_call(op, inputs, line)?;
+        let backend = backend_for(op, inputs, line)?;
         audience.into_iter().flat_map(Audience::checkers).for_each(|checker| checker.starting(op, inputs));
         let _muted = observers::mute();
         let call = &mut Call { op, inputs, attrs, outputs: &specs, line, audience };

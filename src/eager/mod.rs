@@ -3,20 +3,24 @@
 mod attrs;
 pub(crate) mod backend;
 mod call;
+pub(crate) mod context;
 mod execute;
 mod family;
+mod observer;
 pub(crate) mod observers;
 mod op;
 pub(crate) mod pointwise;
+mod scope;
+mod snapshot;
 
 pub(crate) use attrs::attrs;
 pub use attrs::{Attr, AttrType, Attrs, Object};
 pub use call::Call;
 pub(crate) use call::{Input, by_float};
-pub(crate) use execute::{
-    DIFFERENTIATING, Line, execute, refuse, run, run_all, run_inferred, run_with_optional, try_run,
-};
+pub(crate) use execute::{execute, refuse, run, run_all, run_inferred, run_with_optional, try_run};
 pub(crate) use family::define_ops;
 pub use observers::{Paused, no_grad};
-pub(crate) use op::Effect;
 pub use op::Op;
+pub(crate) use op::{Effect, Line};
+pub(crate) use scope::Scope;
+pub(crate) use snapshot::Snapshot;

@@ -1,109 +1,15 @@
-//! Tapes, accumulators and checkers: the things that hear of each op run on their thread.
+//! A thread's observers: starting, pausing and hiding them, and telling them of each op.
 
-use std::any::Any;
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::thread::LocalKey;
 
-use super::{Attrs, Input, Line, Op};
+use super::call::Input;
+use super::context::{CONTEXT, Entries, Restore};
+pub(crate) use super::observer::{Derivative, Entry, Event, Fork, Observer, Pass, Role};
+use super::op::Op;
 use crate::error::Result;
-use crate::tensor::{Header, Tensor};
-
-/// An op that has just run.
-pub(crate) struct Event<'a> {
-    pub(crate) op: &'static Op,
-    /// Only those that the observer said it needs are sure to be readable.
-    pub(crate) inputs: &'a [Input<'a>],
-    pub(crate) attrs: &'a Attrs,
-    pub(crate) outputs: &'a [Tensor],
-    pub(crate) line: Line,
-}
-
-/// Which way derivatives flow.
-#[derive(Clone, Copy)]
-pub(crate) enum Pass {
-    Backward,
-    Tangent,
-}
-
-impl Pass {
-    pub(crate) fn result_name(self) -> &'static str {
-        match self {
-            Self::Backward => "gradient of input",
-            Self::Tangent => "tangent of output",
-        }
-    }
-}
-
-impl std::fmt::Display for Pass {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Backward => "backward",
-            Self::Tangent => "tangent",
-        })
-    }
-}
-
-/// A derivative that an op's rule has just given.
-pub(crate) struct Derivative<'a> {
-    pub(crate) op: &'static Op,
-    pub(crate) attrs: &'a Attrs,
-    pub(crate) line: Line,
-    pub(crate) pass: Pass,
-    /// Which input's gradient, or which output's tangent, `result` is.
-    pub(crate) index: usize,
-    pub(crate) result: &'a Tensor,
-    /// What the rule could read, each with its role and its index in that role.
-    pub(crate) operands: &'a [(&'static str, usize, &'a Tensor)],
-}
-
-pub(crate) trait Observer: Any {
-    /// Whether `observe` will read or keep the values of an input. If not, the kernel may write over them.
-    fn needs_input(&self, _op: &'static Op, _inputs: &[Input], _index: usize) -> bool {
-        true
-    }
-
-    /// It does not hear of the ops that it runs here, though the other observers do.
-    fn observe(&self, event: &Event) -> Result<()>;
-
-    /// Whether a derivative could pass through this tensor.
-    fn tracks(&self, _tensor: &Header) -> bool {
-        false
-    }
-
-    /// For checkers: a kernel is about to run. Elementwise ops on scalars do not announce themselves.
-    fn starting(&self, _op: &'static Op, _inputs: &[Input]) {}
-
-    /// For checkers.
-    fn observe_derivative(&self, _step: &Derivative) {}
-
-    /// For checkers: a way to do the same work on another thread.
-    fn fork(&self) -> Option<Fork> {
-        None
-    }
-}
-
-/// Starts an observer on the thread that calls it, which listens until the result is dropped.
-pub(crate) type Fork = Box<dyn Fn() -> Box<dyn Any> + Sync>;
-
-/// Observers hear of an op in this order, and within a role, oldest first.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Role {
-    /// Sees through [`no_grad`].
-    Checker,
-    Tape,
-    Accumulator,
-}
-
-/// An observer and its standing on its thread.
-pub(crate) struct Entry<O: ?Sized> {
-    pub(crate) role: Role,
-    /// Observers on all threads are numbered in the order in which they start.
-    pub(crate) epoch: u64,
-    pauses: Cell<u32>,
-    pub(crate) observer: O,
-}
+use crate::tensor::Header;
 
 /// Keeps an observer listening until it is dropped.
 pub(crate) struct Registration<O>(Rc<Entry<O>>);
@@ -116,19 +22,7 @@ pub(crate) struct Audience {
     hidden_through: u64,
 }
 
-type Entries = Rc<[Rc<Entry<dyn Observer>>]>;
-
 static EPOCH: AtomicU64 = AtomicU64::new(0);
-
-thread_local! {
-    static ENTRIES: RefCell<Option<Entries>> = const { RefCell::new(None) };
-    /// The epoch of this thread's newest live observer, or 0.
-    static NEWEST: Cell<u64> = const { Cell::new(0) };
-    /// Observers up to this epoch hear nothing.
-    static MUTED_THROUGH: Cell<u64> = const { Cell::new(0) };
-    /// Tapes and accumulators up to this epoch hear nothing. It is 0 only outside `no_grad`.
-    static HIDDEN_THROUGH: Cell<u64> = const { Cell::new(0) };
-}
 
 /// The epoch of the newest observer on any thread.
 pub(crate) fn current_epoch() -> u64 {
@@ -173,14 +67,13 @@ impl<O> Drop for Registration<O> {
 }
 
 fn edit_entries(edit: impl FnOnce(&mut Vec<Rc<Entry<dyn Observer>>>)) {
-    // While the thread shuts down, the list may be gone before an observer is.
-    NEWEST.set(0);
-    let _ = ENTRIES.try_with(|cell| {
-        let mut entries = cell.borrow().as_deref().unwrap_or_default().to_vec();
+    let before = CONTEXT.with(|context| {
+        let mut entries = context.observers.borrow().as_deref().unwrap_or_default().to_vec();
         edit(&mut entries);
-        NEWEST.set(entries.iter().map(|entry| entry.epoch).max().unwrap_or(0));
-        cell.replace(Some(entries.into()));
+        context.newest.set(entries.iter().map(|entry| entry.epoch).max().unwrap_or(0));
+        context.observers.replace((!entries.is_empty()).then(|| entries.into()))
     });
+    drop(before);
 }
 
 /// Keeps one observer from hearing of ops until it is dropped.
@@ -228,12 +121,14 @@ impl Audience {
     /// `None` if there is certainly no one listening.
     #[inline]
     pub(crate) fn current() -> Option<Self> {
-        let muted_through = MUTED_THROUGH.get();
-        if NEWEST.get() <= muted_through {
-            return None;
-        }
-        let entries = ENTRIES.try_with(|cell| cell.borrow().clone()).ok()??;
-        Some(Self { entries, muted_through, hidden_through: HIDDEN_THROUGH.get() })
+        CONTEXT.with(|context| {
+            let muted_through = context.muted_through.get();
+            if context.newest.get() <= muted_through {
+                return None;
+            }
+            let entries = context.observers.borrow().clone()?;
+            Some(Self { entries, muted_through, hidden_through: context.hidden_through.get() })
+        })
     }
 
     #[inline]
@@ -282,43 +177,31 @@ impl Audience {
     }
 }
 
-/// Sets a thread-local value until it is dropped.
-pub(crate) struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
-
-impl<T: Copy> Restore<T> {
-    #[inline]
-    pub(crate) fn set(key: &'static LocalKey<Cell<T>>, value: T) -> Self {
-        Self(key, key.replace(value))
-    }
-}
-
-impl<T: Copy> Drop for Restore<T> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.set(self.1);
-    }
+#[inline]
+fn newest() -> u64 {
+    CONTEXT.with(|context| context.newest.get())
 }
 
 /// Keeps every observer that exists now from hearing of ops, until the result is dropped.
 #[inline]
 pub(crate) fn mute() -> Restore<u64> {
-    Restore::set(&MUTED_THROUGH, NEWEST.get())
+    Restore::set(|context| &context.muted_through, newest())
 }
 
 /// Like [`mute`], and sets aside any `no_grad`, so that a tracer can tell one within its closure.
 pub(crate) fn isolate() -> [Restore<u64>; 2] {
-    [mute(), Restore::set(&HIDDEN_THROUGH, 0)]
+    [mute(), Restore::set(|context| &context.hidden_through, 0)]
 }
 
 /// Whether ops are now hidden from the tapes that are older than the last [`isolate`].
 pub(crate) fn is_hiding() -> bool {
-    HIDDEN_THROUGH.get() != 0
+    CONTEXT.with(|context| context.hidden_through.get() != 0)
 }
 
 /// Adds up a figure for each of this thread's observers that is older than `epoch`, listening or not.
 fn sum_before(epoch: u64, figure: impl Fn(&Entry<dyn Observer>) -> u32) -> u32 {
-    ENTRIES
-        .with_borrow(|all| all.iter().flat_map(|all| &**all).filter(|it| it.epoch < epoch).map(|it| figure(it)).sum())
+    let entries = CONTEXT.with(|context| context.observers.borrow().clone());
+    entries.iter().flat_map(|all| &**all).filter(|it| it.epoch < epoch).map(|it| figure(it)).sum()
 }
 
 pub(crate) fn pauses_before(epoch: u64) -> u32 {
@@ -333,12 +216,12 @@ pub(crate) fn tracked_before(epoch: u64, tensor: &Header) -> bool {
 ///
 /// A tape that is made inside `body` records as usual.
 pub fn no_grad<R>(body: impl FnOnce() -> R) -> R {
-    let _hidden = Restore::set(&HIDDEN_THROUGH, NEWEST.get().max(1));
+    let _hidden = Restore::set(|context| &context.hidden_through, newest().max(1));
     body()
 }
 
 /// Whether the user has declared what is computed now to be constant.
 #[inline]
 pub(crate) fn in_no_grad() -> bool {
-    HIDDEN_THROUGH.get() >= NEWEST.get().max(1)
+    CONTEXT.with(|context| context.hidden_through.get() >= context.newest.get().max(1))
 }

@@ -11,6 +11,9 @@ use super::{AttrType, Attrs, Call, Input, execute};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
+/// A place in the user's program.
+pub(crate) type Line = &'static std::panic::Location<'static>;
+
 type Infer = fn(&[&Spec], &Attrs) -> Result<Vec<Spec>>;
 type Compute = fn(&mut Call) -> Result<Vec<Tensor>>;
 pub(crate) type Decomposition = fn(&[Tensor], &Attrs) -> Result<Vec<Tensor>>;

@@ -11,12 +11,12 @@ use super::tensors::{Returned, take_apart};
 use super::tracer::{self, Body, Captures, Frozen, lineage};
 use super::{inference, passes};
 use crate::device::{self, Device};
-use crate::eager::backend::{Scope, owner};
-use crate::eager::observers::{self, Audience, Restore};
-use crate::eager::{DIFFERENTIATING, Line, Op};
+use crate::eager::backend::owner;
+use crate::eager::context::{Differentiated, Stage};
+use crate::eager::observers::{self, Audience};
+use crate::eager::{Line, Op, Scope};
 use crate::error::Result;
 use crate::state::Variable;
-use crate::tape::Differentiated;
 use crate::tensor::{Spec, Tensor};
 
 /// A [`Graph`] that can be called: traced from a closure, built by hand, or loaded from a file. Clones are cheap.
@@ -90,7 +90,7 @@ impl Function {
 
     /// Also gives the variables that the closure used.
     pub(super) fn from_body(parameters: Vec<Spec>, line: Line, body: Body) -> Result<(Self, Vec<Variable>)> {
-        let _own_lines = Restore::set(&DIFFERENTIATING, None);
+        let _own_lines = Stage::FORWARD.enter();
         let trace = tracer::trace(parameters, Captures::Kept, line, body)?;
         Ok((Self::new(trace.graph, trace.frozen), trace.variables))
     }

@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use super::Function;
 use super::inference::{self, OPEN};
 use super::local::NEW_VARIABLE;
+use crate::eager::context::Differentiated;
 use crate::eager::{Attrs, Line, Op};
 use crate::error::{Result, ensure};
 use crate::state::Variable;
 use crate::state::variable::READ_VARIABLE;
-use crate::tape::Differentiated;
 use crate::tensor::{DType, Spec, Tensor};
 
 /// A tensor within one [`Graph`]: a parameter, a constant, a variable's handle or the output of a node.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::Function;
 use super::cache::Cache;
 use super::tensors::{Returned, Skeleton, Tensors, take_apart};
+use crate::eager::context::Modes;
 use crate::error::Result;
 use crate::state::Variable;
 use crate::tensor::{Spec, Tensor};
@@ -54,6 +55,7 @@ struct Signature {
     /// For each argument, the first that is the same tensor: to a tape in the closure, they are one source.
     firsts: Vec<usize>,
     trainable: Vec<(Variable, bool)>,
+    modes: Modes,
 }
 
 impl<F, const N: usize, T: Tensors, R> Traced<F, N, T>
@@ -110,6 +112,7 @@ impl<T: Tensors> Traces<T> {
         let firsts = || arguments.iter().map(|x| arguments.iter().take_while(|other| other.id() != x.id()).count());
         let fits = |known: &Signature| {
             specs().eq(&known.specs)
+                && known.modes == Modes::current()
                 && firsts().eq(known.firsts.iter().copied())
                 && known.trainable.iter().all(|(variable, was)| variable.is_trainable() == *was)
         };
@@ -119,7 +122,7 @@ impl<T: Tensors> Traces<T> {
                 take_apart(body(&firsts().map(|index| symbols[index].clone()).collect::<Vec<_>>()), &mut skeleton)
             })?;
             let trainable = variables.iter().map(|it| (it.clone(), it.is_trainable())).collect();
-            let signature = Signature { specs, firsts: firsts().collect(), trainable };
+            let signature = Signature { specs, firsts: firsts().collect(), trainable, modes: Modes::current() };
             Ok((signature, Arc::new((function, skeleton.expect("the closure has run")))))
         })
     }

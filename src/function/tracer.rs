@@ -10,12 +10,12 @@ use hashbrown::HashMap;
 use super::graph::{Graph, Node, Origin, Value, Values};
 use super::local::NEW_VARIABLE;
 use crate::device::Device;
-use crate::eager::backend::{Backend, Remote, Scope};
+use crate::eager::backend::{Backend, Remote};
+use crate::eager::context::Differentiated;
 use crate::eager::observers::{self, Audience, Role};
-use crate::eager::{Attrs, Call, Line};
+use crate::eager::{Attrs, Call, Line, Scope};
 use crate::error::{Error, Result, error};
 use crate::state::Variable;
-use crate::tape::Differentiated;
 use crate::tensor::{Header, Identity, Spec, Tensor, TensorId, thread_number};
 
 /// A closure from tensors to tensors, with its types erased.

@@ -8,7 +8,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
-use crate::eager::backend::Scope;
+use crate::eager::Scope;
 use crate::eager::observers::current_epoch;
 use crate::eager::{Attrs, Call, Effect, Input, Op, attrs, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};

@@ -1,8 +1,9 @@
 //! The backward pass: runs a tape's records from newest to oldest, and adds up what their gradient functions return.
 
 use super::graph::{Kind, RECORDS_AHEAD, Record};
-use crate::eager::observers::{Audience, Derivative, Pass, Restore};
-use crate::eager::{DIFFERENTIATING, Line, Op};
+use crate::eager::context::Stage;
+use crate::eager::observers::{Audience, Derivative, Pass};
+use crate::eager::{Line, Op};
 use crate::error::{Result, error};
 use crate::gradients::{Addition, Backward, Contribution, ContributionList, GradientRegistry, Rule, Upstream};
 use crate::kernels::simd::prefetch;
@@ -63,7 +64,7 @@ impl<'a> BackwardPass<'a> {
             }
         }
         // A pass within a gradient function is one of that function's inner steps, which are not checked.
-        let checkers = Audience::with_checkers().filter(|_| DIFFERENTIATING.get().is_none());
+        let checkers = Audience::with_checkers().filter(|_| Stage::current().rule.is_none());
         Self { registry, totals, declined: None, checkers, upstream: Vec::new() }
     }
 
@@ -105,7 +106,7 @@ impl<'a> BackwardPass<'a> {
                 "{op:?}, at {line}, has no gradient: call `register_gradient` before the tape starts"
             ));
         };
-        let _differentiating = Restore::set(&DIFFERENTIATING, Some((op, line)));
+        let _differentiating = Stage::of_rule(op, Pass::Backward, line).enter();
 
         let checked_upstream = self.checkers.is_some().then(|| self.upstream_of(record));
         let mut all_zero = true;

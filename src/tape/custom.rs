@@ -4,8 +4,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::Outputs;
+use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
-use crate::eager::{DIFFERENTIATING, Input, Op, run_all};
+use crate::eager::{Input, Op, run_all};
 use crate::error::{OrPanic, Result, error};
 use crate::gradients::own::{CUSTOM_GRADIENT, OwnGradient};
 use crate::gradients::{Backward, Contribution, ContributionList, Contributions, GradientRegistry};
@@ -112,7 +113,8 @@ impl Captures {
             // A tape starts to watch a variable when it sees it read.
             inputs.push(if let Some(variable) = variable { variable.read() } else { tensor }.into());
         }
-        let attrs = <dyn OwnGradient>::attrs(Custom { function, captured: labels }).with("outputs", results.len());
+        let attrs = <dyn OwnGradient>::attrs(Custom { function, captured: labels, modes: Modes::current() })
+            .with("outputs", results.len());
         let outputs = run_all(&CUSTOM_GRADIENT, inputs, attrs).or_panic();
         results.into_iter().zip(outputs).for_each(|(result, output)| *result = output);
     }
@@ -145,13 +147,14 @@ struct Custom {
     function: Function,
     /// What to call each captured input.
     captured: Vec<String>,
+    modes: Modes,
 }
 
 impl OwnGradient for Custom {
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
         let (values, rest) = b.inputs.split_at(b.output_count());
         let (listed, captured) = rest.split_at(rest.len() - self.captured.len());
-        let place = || DIFFERENTIATING.get().map(|(_, line)| format!(" at {line}")).unwrap_or_default();
+        let place = || Stage::current().line.map(|line| format!(" at {line}")).unwrap_or_default();
         if let Some((_, label)) = captured.iter().zip(&self.captured).find(|(edge, _)| edge.tracked) {
             return Err(error!(
                 FailedPrecondition,
@@ -160,7 +163,7 @@ impl OwnGradient for Custom {
                 place()
             ));
         }
-        let mut list = ContributionList::new();
+        let (mut list, _modes) = (ContributionList::new(), self.modes.resume());
         (self.function)(&Backward { inputs: listed, upstream: b.upstream, ..*b }, &mut list)?;
 
         let broken = |what| error!(Internal, "the gradient function of CustomGradient{}: {what}", place());

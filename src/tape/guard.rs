@@ -4,10 +4,10 @@ use std::cell::Cell;
 use std::fmt::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use super::forward::IN_TANGENT_RULE;
 use crate::eager::backend::owner;
-use crate::eager::observers::{Derivative, Event, Fork, Observer, Pass, Registration, Restore, Role};
-use crate::eager::{Attr, Attrs, DIFFERENTIATING, Input, Op};
+use crate::eager::context::{Differentiated, Stage};
+use crate::eager::observers::{Derivative, Event, Fork, Observer, Registration, Role};
+use crate::eager::{Attr, Attrs, Input, Op};
 use crate::error::{Error, Result, error};
 use crate::function::is_tracing;
 use crate::ops::validate::NonFinite;
@@ -74,27 +74,6 @@ impl fmt::Debug for NumericsGuard {
     }
 }
 
-/// An op whose derivative is being computed.
-#[derive(Clone, Copy)]
-pub(crate) struct Differentiated(&'static Op, Pass);
-
-thread_local! {
-    /// While a graph runs an op that was traced from a gradient function.
-    static RESUMED: Cell<Option<Differentiated>> = const { Cell::new(None) };
-}
-
-impl Differentiated {
-    pub(crate) fn current() -> Option<Self> {
-        let pass = if IN_TANGENT_RULE.get() { Pass::Tangent } else { Pass::Backward };
-        DIFFERENTIATING.get().map(|(op, _)| Self(op, pass)).or(RESUMED.get())
-    }
-
-    /// Until the result is dropped, ops are blamed as steps of this derivative.
-    pub(crate) fn resume(derivative: Option<Self>) -> Restore<Option<Self>> {
-        Restore::set(&RESUMED, derivative.or(RESUMED.get()))
-    }
-}
-
 /// The worst that a tensor holds. An op is to blame if a result is worse than all that it was given.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Health {
@@ -114,7 +93,7 @@ struct Inspector {
 impl Inspector {
     fn ignores(&self, op: &'static Op) -> bool {
         let only_shows = [&READ_VARIABLE, &RESHAPE, &PERMUTE, &BROADCAST_TO, &FLIP, &STOP_GRADIENT].contains(&op);
-        only_shows || self.fault.get().is_some() || DIFFERENTIATING.get().is_some()
+        only_shows || self.fault.get().is_some() || Stage::current().rule.is_some()
     }
 
     fn blame<'a>(&self, mut message: String, operands: impl Iterator<Item = (String, &'a Tensor)>) {
@@ -148,9 +127,10 @@ impl Observer for Inspector {
             if health(&found) > worst(values).max(before).max(worst_attribute(event.attrs)) {
                 let name = |i, x| if is_variable(x) { format!("variable {i}, after") } else { format!("input {i}") };
                 let made = format!("made {found} of {}", result.spec());
-                let what = match RESUMED.get() {
+                let what = match Differentiated::resumed() {
                     None => format!("{op:?} {made}, in the forward pass, at {line}"),
-                    Some(Differentiated(of, pass)) => {
+                    Some(Differentiated { op: of, pass }) => {
+                        let pass = pass.name();
                         format!("{of:?} {made}, by a {op:?} in the {pass} pass; it was called at {line}")
                     }
                 };
@@ -172,7 +152,7 @@ impl Observer for Inspector {
         let Derivative { op, line, pass, index, result, operands, .. } = *step;
         let Some(found) = self.fault.get().is_none().then(|| non_finite(result)).flatten() else { return };
         if health(&found) > worst(operands.iter().map(|operand| operand.2)).max(worst_attribute(step.attrs)) {
-            let (result, spec) = (pass.result_name(), result.spec());
+            let (pass, result, spec) = (pass.name(), pass.result_name(), result.spec());
             self.blame(
                 format!(
                     "{op:?} made {found} of {spec}, the {result} {index}, in the {pass} pass; it was called at {line}"

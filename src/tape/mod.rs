@@ -22,7 +22,6 @@ pub use forward::{ForwardAccumulator, Tangents};
 pub(crate) use forward::{Transpose, pair_with_tangents};
 pub use gradient_tape::{GradientTape, TapeOptions};
 pub use gradients::Gradients;
-pub(crate) use guard::Differentiated;
 pub use guard::NumericsGuard;
 pub use inspect::{TapeRecord, TapeTensor};
 pub use outputs::Outputs;

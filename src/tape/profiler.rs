@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 
-use super::forward::IN_TANGENT_RULE;
+use crate::eager::context::{Differentiated, Stage};
 use crate::eager::observers::{Event, Fork, Observer, Registration, Role};
-use crate::eager::{DIFFERENTIATING, Input, Line, Op};
+use crate::eager::{Input, Line, Op};
 use crate::error::{Error, Result};
 
 /// Later kernels are left out of the trace, which viewers could not open, but still count in the totals.
@@ -165,8 +165,8 @@ impl Observer for Timer {
 
     fn observe(&self, event: &Event) -> Result<()> {
         let timed = self.running.take().filter(|running| running.0 == event.op).map(|(_, at)| (at, at.elapsed()));
-        let row @ (op, pass) = match DIFFERENTIATING.get() {
-            Some((op, _)) => (op.name(), if IN_TANGENT_RULE.get() { "tangent" } else { "backward" }),
+        let row @ (op, pass) = match Stage::current().rule {
+            Some(Differentiated { op, pass }) => (op.name(), pass.name()),
             None => (event.op.name(), "forward"),
         };
         let profile = &mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner);

@@ -8,9 +8,9 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::{GradientTape, OrNone, Seeded};
-use crate::eager::backend::Scope;
-use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Restore, Role};
-use crate::eager::{Attrs, DIFFERENTIATING, Input, Line, Op, execute};
+use crate::eager::context::{Modes, Stage};
+use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
+use crate::eager::{Attrs, Input, Line, Op, Scope, execute};
 use crate::error::Result;
 use crate::gradients::own::{OwnGradient, RECOMPUTE};
 use crate::gradients::{Backward, Contribution};
@@ -127,7 +127,7 @@ impl Lister {
         inputs.retain(|&(number, _)| uses[number] > 0);
         let (input_numbers, inputs): (_, Vec<_>) = inputs.into_iter().map(|(n, x)| (n, Input::Owned(x))).unzip();
 
-        let program = Program { steps, inputs: input_numbers, outputs: output_numbers, uses };
+        let program = Program { steps, inputs: input_numbers, outputs: output_numbers, uses, modes: Modes::current() };
         let attrs = &<dyn OwnGradient>::attrs(program);
         let event = Event { op: &RECOMPUTE, inputs: &inputs, attrs, outputs: &outputs, line: self.line };
         self.tapes.entries().for_each(|tape| tape.observer.observe(&event).expect("recording does not fail"));
@@ -176,6 +176,7 @@ struct Program {
     outputs: Vec<usize>,
     /// By value, when every output is wanted.
     uses: Vec<u32>,
+    modes: Modes,
 }
 
 impl Program {
@@ -210,7 +211,7 @@ impl Program {
 impl OwnGradient for Program {
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
         // These are the user's own ops, to be checked and blamed at their own lines.
-        let _plain = Restore::set(&DIFFERENTIATING, None);
+        let _plain = (Stage::FORWARD.enter(), self.modes.resume());
         let inputs: Vec<_> = (0..b.input_count()).map(|index| b.input(index).clone()).collect();
         let sources: Vec<_> = (0..inputs.len()).filter(|&index| b.wants(index)).map(|index| b.input(index)).collect();
         let seeded = self.outputs.iter().enumerate().filter_map(|(i, &number)| Some((number, b.try_upstream(i)?)));

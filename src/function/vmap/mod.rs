@@ -10,12 +10,12 @@ use super::local::NEW_VARIABLE;
 use super::tensors::{Returned, Skeleton, Tensors, put_together, take_apart};
 use super::tracer::{self, Body, Captures};
 use crate::eager::backend::owner;
+use crate::eager::context::Differentiated;
 use crate::eager::{Input, Line};
 use crate::error::{Result, error};
 use crate::state::rng::NEXT_STREAM;
 use crate::state::variable::{ASSIGN, READ_VARIABLE};
 use crate::state::{Rng, Variable};
-use crate::tape::Differentiated;
 use crate::tensor::{Convert, DType, Spec, Tensor, with_element};
 
 /// The most that the intermediate values of one chunk of a Jacobian may add up to.

@@ -14,8 +14,9 @@ use smallvec::SmallVec;
 use super::rules::Step;
 use super::table::{Table, Tangent, Use};
 use super::{Tangents, pair_with_tangents};
-use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Restore, Role};
-use crate::eager::{DIFFERENTIATING, Input, Op, Paused};
+use crate::eager::context::Stage;
+use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Role};
+use crate::eager::{Input, Op, Paused};
 use crate::error::{Error, OrPanic, Result, ensure, error};
 use crate::gradients::{GradientRegistry, Rule};
 use crate::state::variable::READ_VARIABLE;
@@ -220,8 +221,7 @@ impl Accumulator {
         let Event { op, attrs, line, .. } = *event;
         let results = {
             let _newer = observers::hide(|other| other.role == Role::Accumulator && other.epoch > self.epoch);
-            let _differentiating = Restore::set(&DIFFERENTIATING, Some((op, line)));
-            let _pass = Restore::set(&super::IN_TANGENT_RULE, true);
+            let _differentiating = Stage::of_rule(op, Pass::Tangent, line).enter();
             Step { event, tangents, registry: &self.registry }.output_tangents()?
         };
         if let Some(audience) = Audience::with_checkers() {

@@ -10,7 +10,3 @@ pub use accumulator::ForwardAccumulator;
 pub use tangents::Tangents;
 pub(crate) use tangents::pair_with_tangents;
 pub(crate) use transpose::Transpose;
-
-thread_local! {
-    pub(super) static IN_TANGENT_RULE: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use hashbrown::HashSet;
 
 use super::{lock, par_map};
-use crate::eager::observers::{self, Entry, Event, Observer, Restore};
-use crate::eager::{DIFFERENTIATING, Input, Line};
+use crate::eager::context::Stage;
+use crate::eager::observers::{self, Entry, Event, Observer, Pass};
+use crate::eager::{Input, Line};
 use crate::error::Result;
 use crate::gradients::own::{OwnGradient, PAR_MAP};
 use crate::gradients::{Backward, Contribution, GradientRegistry};
@@ -106,7 +107,7 @@ struct Pullback {
 
 impl OwnGradient for Pullback {
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
-        let _plain = Restore::set(&DIFFERENTIATING, None);
+        let _plain = Stage::FORWARD.enter();
         let recorded = &self.recorded;
         recorded.reveal_saved_values();
         let is_last = !b.attrs().is_shared() && Arc::strong_count(recorded) == 1;
@@ -119,7 +120,7 @@ impl OwnGradient for Pullback {
         }
         let gradients = par_map(recorded.items.iter().zip(seeds), |(item, seeds)| item.backward(seeds, &job));
 
-        let _adding = Restore::set(&DIFFERENTIATING, Some((&PAR_MAP, recorded.line)));
+        let _adding = Stage::of_rule(&PAR_MAP, Pass::Backward, recorded.line).enter();
         let mut totals = vec![None::<Tensor>; b.input_count()];
         for (item, gradients) in recorded.items.iter().zip(gradients) {
             for (&(position, _), gradient) in item.leaves.iter().zip(gradients?) {

@@ -15,11 +15,10 @@ use self::backward::{Item, Recorded};
 use self::record::{Finished, run_item};
 use super::Outputs;
 use super::gradient_tape::Recorder;
-use crate::eager::backend::Scope;
-use crate::eager::observers::{self, Audience, Entry, Observer, Restore, Role};
-use crate::eager::{DIFFERENTIATING, Line};
+use crate::eager::context::Stage;
+use crate::eager::observers::{self, Audience, Entry, Observer, Role};
+use crate::eager::{Line, Scope, Snapshot};
 use crate::gradients::GradientRegistry;
-use crate::gradients::own::PAR_MAP;
 use crate::kernels::threads::{parallel_for, with_thread_count};
 use crate::state::Variable;
 use crate::tensor::{Tensor, as_another_thread};
@@ -107,13 +106,10 @@ impl Caller {
     fn run(&self, count: usize, line: Line, task: &(dyn Fn(usize) -> Vec<Tensor> + Sync)) -> Vec<Tensor> {
         let epochs: Vec<_> = self.tapes().map(|tape| tape.epoch).collect();
         let recording = self.registry.as_ref().zip(epochs.iter().copied().min());
-        let checkers: Vec<_> = self.audience.iter().flat_map(Audience::checkers).filter_map(Observer::fork).collect();
-        let (differentiating, finished) = (DIFFERENTIATING.get(), Mutex::new(Vec::new()));
+        let (context, finished) = (Snapshot::take(), Mutex::new(Vec::new()));
         parallel_for(count, &|index| {
-            // An item runs alike on the caller's thread and on any other.
-            let _context = (observers::mute(), Restore::set(&DIFFERENTIATING, differentiating));
-            let _checkers: Vec<_> = checkers.iter().map(|fork| fork()).collect();
-            let item = with_thread_count(1, || as_another_thread(|| run_item(recording, line, &|| task(index))));
+            let run = || run_item(recording, line, &|| task(index));
+            let item = context.within(|| with_thread_count(1, || as_another_thread(run)));
             lock(&finished).push((index, item));
         });
         let mut finished = finished.into_inner().unwrap_or_else(PoisonError::into_inner);
@@ -146,6 +142,6 @@ impl Caller {
 }
 
 fn read_at(variable: &Variable, line: Line) -> Tensor {
-    let _at_line = Restore::set(&DIFFERENTIATING, Some((&PAR_MAP, line)));
+    let _at_line = Stage { line: Some(line), follows_inputs: true, ..Stage::current() }.enter();
     variable.read()
 }

@@ -1,0 +1,61 @@
+//! Which backend runs an op: that of the thread's newest scope, or else that of its inputs.
+
+use std::sync::Arc;
+
+use super::backend::{Backend, Runner, owner};
+use super::call::Input;
+use super::context::CONTEXT;
+use super::op::{Line, Op};
+use crate::error::Result;
+
+/// Sends every op on this thread to a backend, or with `None` to its inputs' own, until it is dropped. Scopes may end
+/// in any order.
+pub(crate) struct Scope(u64);
+
+impl Scope {
+    pub(crate) fn enter(backend: Option<Arc<dyn Backend>>) -> Self {
+        CONTEXT.with(|context| {
+            context.in_scope.set(backend.is_some());
+            let mut scopes = context.scopes.borrow_mut();
+            let number = scopes.last().map_or(0, |newest| newest.0 + 1);
+            scopes.push((number, backend));
+            Self(number)
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_active() -> bool {
+        CONTEXT.with(|context| context.in_scope.get())
+    }
+
+    pub(crate) fn current() -> Option<Arc<dyn Backend>> {
+        Self::is_active().then(|| CONTEXT.with(|context| context.scopes.borrow().last()?.1.clone())).flatten()
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        // The backend may end with its scope, so it is dropped only once the list is free again.
+        let _ended = CONTEXT.with(|context| {
+            let mut scopes = context.scopes.borrow_mut();
+            let ended = scopes.iter().rposition(|scope| scope.0 == self.0).map(|at| scopes.remove(at));
+            context.in_scope.set(scopes.last().is_some_and(|newest| newest.1.is_some()));
+            if scopes.is_empty() {
+                scopes.shrink_to_fit();
+            }
+            ended
+        });
+    }
+}
+
+/// The backend that must run an op on these inputs, unless the built-in kernel does.
+#[inline]
+pub(super) fn backend_for(op: &'static Op, inputs: &mut [Input], line: Line) -> Result<Option<Arc<dyn Backend>>> {
+    let backend = Scope::current().or_else(|| inputs.iter().find_map(|input| owner(input))).or_else(|| op.stand_in());
+    let Some(backend) = backend else { return Ok(None) };
+    Ok(match backend.place(op, inputs, line)? {
+        Runner::This => Some(backend),
+        Runner::Other(other) => Some(other),
+        Runner::Kernel => None,
+    })
+}
