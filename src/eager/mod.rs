@@ -10,6 +10,7 @@ mod observer;
 pub(crate) mod observers;
 mod op;
 pub(crate) mod pointwise;
+mod primitive;
 mod scope;
 mod snapshot;
 
@@ -22,5 +23,6 @@ pub(crate) use family::define_ops;
 pub use observers::{Paused, no_grad};
 pub use op::Op;
 pub(crate) use op::{Effect, Line};
+pub use primitive::{Comparison, Primitive, Reducer, Stencil};
 pub(crate) use scope::Scope;
 pub(crate) use snapshot::Snapshot;

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::backend::Backend;
 use super::pointwise::Pointwise;
-use super::{AttrType, Attrs, Call, Input, execute};
+use super::{AttrType, Attrs, Call, Input, Primitive, execute};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
@@ -16,6 +16,7 @@ pub(crate) type Line = &'static std::panic::Location<'static>;
 
 type Infer = fn(&[&Spec], &Attrs) -> Result<Vec<Spec>>;
 type Compute = fn(&mut Call) -> Result<Vec<Tensor>>;
+type AsPrimitive = fn(&[&Spec], &Attrs) -> Option<Primitive>;
 pub(crate) type Decomposition = fn(&[Tensor], &Attrs) -> Result<Vec<Tensor>>;
 
 /// What an op does besides compute its outputs from its inputs.
@@ -63,6 +64,7 @@ pub struct Op {
     arity: RangeInclusive<usize>,
     attrs: &'static [(&'static str, AttrType)],
     effect: Effect,
+    primitive: Option<AsPrimitive>,
     decomposition: Option<Decomposition>,
     makes_constants: bool,
     portable: bool,
@@ -98,6 +100,7 @@ impl Op {
             arity,
             attrs: &[],
             effect: Effect::None,
+            primitive: None,
             decomposition: None,
             makes_constants: false,
             portable: false,
@@ -127,6 +130,17 @@ impl Op {
     #[inline]
     pub(crate) fn effect(&self) -> Effect {
         self.effect
+    }
+
+    /// Says which primitive a call is. A call that is none, such as a sum of halves, goes by the decomposition.
+    pub(crate) const fn with_primitive(mut self, primitive: AsPrimitive) -> Self {
+        self.primitive = Some(primitive);
+        self
+    }
+
+    /// The primitive that a call is, given that inference accepts it.
+    pub(crate) fn primitive(&self, inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
+        self.primitive?(inputs, attrs)
     }
 
     /// Gives the same outputs and effects by other ops, for a device that compiles whole programs. Without this, the op

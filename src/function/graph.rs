@@ -8,7 +8,7 @@ use super::Function;
 use super::inference::{self, OPEN};
 use super::local::NEW_VARIABLE;
 use crate::eager::context::Differentiated;
-use crate::eager::{Attrs, Line, Op};
+use crate::eager::{Attrs, Line, Op, Primitive};
 use crate::error::{Result, ensure};
 use crate::state::Variable;
 use crate::state::variable::READ_VARIABLE;
@@ -225,6 +225,12 @@ impl Graph {
     /// The node that makes a value, if any does.
     pub fn producer(&self, value: Value) -> Option<&Node> {
         Some(&self.nodes[self.producer_index(value)?])
+    }
+
+    /// The primitive that one of its nodes is, if it is one. See [`Function::decomposed`].
+    pub fn primitive(&self, node: &Node) -> Option<Primitive> {
+        let inputs: SmallVec<[&Spec; 4]> = node.inputs.iter().map(|&input| self.spec_of(input)).collect();
+        node.op.primitive(&inputs, &node.attrs)
     }
 
     /// The tensor of a value that is a constant.

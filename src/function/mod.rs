@@ -23,6 +23,7 @@ mod traced;
 mod tracer;
 mod vmap;
 
+pub use crate::eager::{Comparison, Primitive, Reducer, Stencil};
 pub use callable::Function;
 pub use control::{cond, scan, while_loop};
 pub use graph::{Graph, Node, Value};

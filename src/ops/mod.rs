@@ -2,6 +2,7 @@
 
 pub(crate) mod args;
 pub(crate) mod arranging;
+pub(crate) mod assertion;
 pub(crate) mod attention;
 pub(crate) mod binary;
 mod channels;
