@@ -4,6 +4,8 @@ use std::any::{Any, type_name};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use super::executable::Executable;
+use super::program::{Operation, Program};
 use crate::eager::backend::Remote;
 use crate::eager::{Attrs, Call, Input, Line, Op};
 use crate::error::{Result, ensure, error};
@@ -58,8 +60,11 @@ pub trait CustomDevice: Send + Sync + 'static {
     fn copy_out(&self, buffer: &Self::Buffer, spec: &Spec) -> Result<Tensor>;
 
     /// Runs an op for which no kernel is [registered](super::register_kernel), and returns a buffer for each of
-    /// [`call.output_specs()`](DeviceCall::output_specs).
-    fn execute(&self, call: &DeviceCall<Self::Buffer>) -> Result<Vec<Self::Buffer>>;
+    /// [`call.output_specs()`](DeviceCall::output_specs). A device that [compiles](Self::compiles) is given only
+    /// the ops that no program can hold. By default it is [`run_on_cpu`](DeviceCall::run_on_cpu).
+    fn execute(&self, call: &DeviceCall<Self::Buffer>) -> Result<Vec<Self::Buffer>> {
+        call.run_on_cpu(self)
+    }
 
     /// Whether [`execute`](Self::execute) takes this op for this [dtype](DeviceCall::dtype). By default it takes all.
     fn supports(&self, _op: &Op, _dtype: DType) -> bool {
@@ -69,6 +74,42 @@ pub trait CustomDevice: Send + Sync + 'static {
     /// What to print for a tensor. By default its values are copied out and printed.
     fn summarize(&self, _buffer: &Self::Buffer, _spec: &Spec) -> Option<String> {
         None
+    }
+
+    /// A copy of a buffer of another device of this type that does not pass through main memory, if one can be made.
+    fn copy_from(&self, _peer: &Self, _buffer: &Self::Buffer, _spec: &Spec) -> Result<Option<Self::Buffer>>
+    where
+        Self: Sized,
+    {
+        Ok(None)
+    }
+
+    /// For the components of a parallel device, when all are of this type: the sum of their buffers on each of them,
+    /// if it can be made without passing through main memory. Half floats are added in f32.
+    fn all_reduce(_devices: &[&Self], _buffers: &[&Self::Buffer], _spec: &Spec) -> Result<Option<Vec<Self::Buffer>>>
+    where
+        Self: Sized,
+    {
+        Ok(None)
+    }
+
+    /// Whether ops and traced functions should come as programs, to [`compile`](Self::compile). By default they do not.
+    /// The answer must never change.
+    fn compiles(&self) -> bool {
+        false
+    }
+
+    /// Whether a program may hold this operation on such operands. By default every primitive may, and no fused op.
+    ///
+    /// A fused op that is declined is decomposed. A primitive that is declined goes to [`execute`](Self::execute), as the
+    /// op that it stands for, and the program is split around it.
+    fn lowers(&self, operation: &Operation, _operands: &[&Spec], _results: &[Spec]) -> bool {
+        matches!(operation, Operation::Primitive(_))
+    }
+
+    /// Makes a program ready to run. The result is kept, and used again for equal programs.
+    fn compile(&self, _program: &Program) -> Result<Box<dyn Executable<Self::Buffer>>> {
+        Err(error!(Unimplemented, "the device says that it `compiles`, but has no `compile`"))
     }
 }
 
@@ -149,7 +190,7 @@ impl<'a, B: 'static> DeviceCall<'a, B> {
     ///
     /// # Errors
     /// Those of the copies and of the kernel.
-    pub fn run_on_cpu(&self, device: &impl CustomDevice<Buffer = B>) -> Result<Vec<B>> {
+    pub fn run_on_cpu(&self, device: &(impl CustomDevice<Buffer = B> + ?Sized)) -> Result<Vec<B>> {
         let inputs = self.inputs().map(|(buffer, spec)| checked_copy(device.copy_out(buffer, spec)?, spec));
         let outputs = self.request.run_built_in(inputs.collect::<Result<_>>()?)?;
         outputs.iter().map(|output| device.copy_in(output)).collect()
@@ -242,10 +283,6 @@ impl CustomDevice for Cpu {
 
     fn copy_out(&self, buffer: &Tensor, _: &Spec) -> Result<Tensor> {
         Ok(buffer.alias())
-    }
-
-    fn execute(&self, call: &DeviceCall<Tensor>) -> Result<Vec<Tensor>> {
-        call.run_on_cpu(self)
     }
 
     /// Only an elementwise op lists its dtypes. Inference refuses those that the others do not take.

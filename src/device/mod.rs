@@ -15,6 +15,7 @@
 pub(crate) mod collectives;
 mod custom;
 mod dispatch;
+mod executable;
 mod logging;
 mod meta;
 #[cfg(feature = "mpi")]
@@ -23,14 +24,17 @@ mod name;
 pub(crate) mod parallel;
 pub(crate) mod placement;
 mod plug_in;
+mod program;
 mod registry;
 
 pub use collectives::ReplicaGroup;
 pub use custom::{CustomDevice, DeviceCall};
+pub use executable::{Executable, ProgramCall};
 pub use logging::LoggingDevice;
 pub use meta::MetaDevice;
 pub use placement::DeviceScope;
 pub use plug_in::register_kernel;
+pub use program::{Instruction, Operation, Program, Register};
 pub use registry::Device;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

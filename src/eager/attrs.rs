@@ -172,6 +172,21 @@ impl Attrs {
         self.0.as_ref().is_some_and(|entries| Arc::strong_count(entries) > 1)
     }
 
+    /// Equality in which floats count by their bits, since `==` takes 0 and -0 for the same, and NaN for unlike itself.
+    pub(crate) fn is_identical(&self, other: &Self) -> bool {
+        let identical = |(a, b): ((&str, &Attr), (&str, &Attr))| {
+            a.0 == b.0
+                && match (a.1, b.1) {
+                    (Attr::Float(a), Attr::Float(b)) => a.to_bits() == b.to_bits(),
+                    (Attr::Floats(a), Attr::Floats(b)) => {
+                        a.iter().map(|a| a.to_bits()).eq(b.iter().map(|b| b.to_bits()))
+                    }
+                    (a, b) => a == b,
+                }
+        };
+        self.iter().count() == other.iter().count() && self.iter().zip(other.iter()).all(identical)
+    }
+
     /// These attributes with one added or replaced.
     pub fn with(self, name: impl Into<Cow<'static, str>>, value: impl Into<Attr>) -> Self {
         let (name, value) = (name.into(), value.into());
