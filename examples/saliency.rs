@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! hf download timm/resnet18.a1_in1k model.safetensors --local-dir resnet18
-//! cargo run --release --example saliency -- --model resnet18 photo.jpg
+//! cargo run --release --features image --example saliency -- --model resnet18 photo.jpg
 //! ```
 
 use std::path::{Path, PathBuf};

@@ -236,7 +236,7 @@ fn several<const N: usize>(op: &'static Op, a: &Tensor, attrs: Attrs) -> Result<
 }
 
 fn scalar(value: f64) -> Matrix {
-    Matrix::full(1, 1, value)
+    Matrix::column(vec![value])
 }
 
 /// The shape of the batch, and of each matrix.
@@ -284,10 +284,8 @@ fn for_each_matrix(call: &Call, function: &MatrixFunction) -> Result<Vec<Tensor>
     let results = vec![OnceLock::new(); batch.iter().product()];
     parallel_ranges(results.len(), GRAIN.div_ceil((m * n * m.min(n)).max(64)), &|places| {
         for place in places {
-            let views: Vec<_> = inputs
-                .iter()
-                .map(|(x, [m, n])| View::from_row_major_slice(&x.values()[place * m * n..][..m * n], *m, *n))
-                .collect();
+            let views: Vec<_> =
+                inputs.iter().map(|(x, [m, n])| View::new(&x.values()[place * m * n..], *m, *n)).collect();
             results[place].get_or_init(|| function(&views, attrs));
         }
     });
@@ -297,7 +295,7 @@ fn for_each_matrix(call: &Call, function: &MatrixFunction) -> Result<Vec<Tensor>
         let located = |error: crate::Error| error.context(format_args!("matrix {place} of the batch"));
         for (values, matrix) in outputs.iter_mut().zip(if batch.is_empty() { result } else { result.map_err(located) }?)
         {
-            matrix.row_iter().for_each(|row| values.extend(row.iter()));
+            values.extend(matrix.values);
         }
     }
     let gathered = |(values, spec): (Vec<f64>, &Spec)| {

@@ -32,6 +32,97 @@ fn factors_multiply_back() {
     }
 }
 
+/// Within a few roundings for each row, relative to the largest element of `want`.
+#[track_caller]
+fn assert_rounds_to(got: Tensor, want: &Tensor, what: &str) {
+    let largest = |x: &Tensor| x.abs().max(..).item::<f64>();
+    let (error, rows) = (largest(&(got - want)), want.shape()[0] as f64);
+    assert!(error <= 4.0 * (rows + 4.0) * f64::EPSILON * largest(want), "{what} is off by {error:e}");
+}
+
+fn identity(n: usize) -> Tensor {
+    Tensor::ones([n], DType::F64).diag_embed(0)
+}
+
+/// Matrices with equal, close and vanishing values, zeros on their diagonals, and elements of very different sizes.
+fn hard_matrices(n: usize) -> Vec<(&'static str, Tensor)> {
+    let (dense, i) = (random(&[n, n]), Tensor::arange(0, n as i64, 1, DType::F64));
+    let falling = |decades: f64| (&i * (-decades / n as f64 * 10f64.ln())).exp();
+    let (shift, q) = (identity(n).roll(1, 1).triu(1), dense.qr().unwrap().0);
+    let graded = &dense * falling(150.0) * falling(150.0).unsqueeze(1);
+    vec![
+        ("zeros", dense.zeros_like()),
+        ("ones", dense.ones_like()),
+        ("a shift", shift.clone()),
+        ("a cycle", identity(n).roll(1, 1)),
+        ("Wilkinson's", (&i - (n / 2) as f64).abs().diag_embed(0) + &shift + shift.t()),
+        ("Hilbert's", (&i + i.unsqueeze(1) + 1.0).recip()),
+        ("a cluster", identity(n) + &dense * 1e-15),
+        ("two values", (&q * i.lt(2.0).select(Tensor::new(3.0), 1.0)).matmul(q.t())),
+        ("rank two", random(&[n, 2]).matmul(random(&[2, n]))),
+        ("sparse", dense.gt(1.0).cast(DType::F64)),
+        ("a graded band", (identity(n) + &shift) * falling(300.0).flip(0)),
+        ("graded upwards", graded.flip([0, 1])),
+        ("graded", graded),
+        ("huge", &dense * 1e300),
+        ("tiny", &dense * 1e-290),
+        ("dense", dense),
+    ]
+}
+
+#[test]
+fn orthogonal_factors_of_hard_matrices_are_exact_to_rounding() {
+    for (name, square) in [2, 3, 9, 35].into_iter().flat_map(hard_matrices) {
+        let n = square.shape()[0];
+        let assert_orthonormal = |q: &Tensor| assert_rounds_to(q.t().matmul(q), &identity(q.shape()[1]), name);
+        for a in [square.clone(), square.at((.., 1..)), square.at(1..)] {
+            let (q, r) = a.qr().unwrap();
+            assert_orthonormal(&q);
+            assert_rounds_to(q.matmul(r), &a, name);
+
+            let (u, s, vt) = a.svd().unwrap();
+            assert_orthonormal(&u);
+            assert_orthonormal(&vt.t());
+            assert_eq!((s.abs().sort(0).0.flip(0), a.svdvals().unwrap()), (s.clone(), s.clone()), "{name}");
+            assert_rounds_to((u * s).matmul(vt), &a, name);
+        }
+        let (w, v) = square.eigh().unwrap();
+        assert_orthonormal(&v);
+        assert_eq!((w.sort(0).0, square.eigvalsh().unwrap()), (w.clone(), w.clone()), "{name} of {n}");
+        assert_rounds_to((&v * w).matmul(v.t()), &((&square + square.t()) * 0.5), name);
+    }
+}
+
+#[test]
+fn a_matrix_of_many_blocks_is_factored_and_solved() {
+    let (n, a) = (131, random(&[131, 131]));
+    let (q, r) = a.qr().unwrap();
+    assert_rounds_to(q.matmul(&r), &a, "QR");
+    assert_close(a.slogdet().1, &r.diagonal(0).log().sum(..));
+    assert_close(a.slogdet().0, &q.det());
+
+    let symmetric = &a + a.t() + identity(n) * 50.0;
+    let ((w, v), root) = (symmetric.eigh().unwrap(), symmetric.cholesky().unwrap());
+    assert_rounds_to((&v * w).matmul(v.t()), &symmetric, "the eigenvectors");
+    assert_rounds_to(root.matmul(root.t()), &symmetric, "the Cholesky factor");
+    // The half that is not read may hold anything.
+    let lower = root.ones_like().triu(1).gt(0.0).select(f64::NAN, &root);
+    for b in [random(&[n]), random(&[n, 5])] {
+        assert_close(a.matmul(a.solve(&b).unwrap()), &b);
+        assert_rounds_to(root.matmul(lower.solve_triangular(&b, Triangle::Lower).unwrap()), &b, "lower");
+        assert_rounds_to(root.t().matmul(lower.t().solve_triangular(&b, Triangle::Upper).unwrap()), &b, "upper");
+    }
+    let error = symmetric.with_slice((70, 70), -1.0).cholesky().unwrap_err();
+    assert!(error.message().contains("pivot 70 is not positive"), "{error}");
+}
+
+#[test]
+fn small_values_of_a_diagonal_matrix_are_kept() {
+    let values = Tensor::new([1.0, 1e-30, 1e-250]);
+    assert_eq!(values.diag_embed(0).svdvals().unwrap(), values);
+    assert_eq!(values.diag_embed(0).eigvalsh().unwrap(), values.flip(0));
+}
+
 #[test]
 fn solvers_agree_and_broadcast() {
     let root = random(&[2, 1, 4, 4]);
