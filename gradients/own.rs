@@ -6,6 +6,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Backward, Contribution, Rules, Saves};
+use crate::eager::facts::{AxisMap, Identity};
 use crate::eager::{AttrType, Attrs, Op, attrs};
 use crate::error::{Error, Result, error};
 use crate::tensor::Tensor;
@@ -18,7 +19,9 @@ pub(crate) static CUSTOM_GRADIENT: Op = Op::new(
     |call| Ok(call.inputs().take(call.outputs.len()).map(Tensor::alias).collect()),
 )
 .with_attrs(&[("gradient", AttrType::Object), ("outputs", AttrType::Int)])
-.portable();
+.portable()
+.with_axes(AxisMap::Indivisible)
+.with_identities(&[Identity::SameIfAlike]);
 
 pub(crate) static RECOMPUTE: Op = summary("Recompute");
 pub(crate) static PAR_MAP: Op = summary("ParMap");

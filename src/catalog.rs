@@ -7,11 +7,13 @@ use std::sync::{LazyLock, PoisonError, RwLock};
 use crate::eager::{Attrs, Op};
 use crate::error::{Result, error};
 use crate::tensor::Tensor;
-use crate::{ops, state};
+use crate::{device, ops, state};
 
 static FAMILIES: &[&[&Op]] = &[
     ops::attention::OPS,
-    crate::device::OPS,
+    device::collectives::OPS,
+    device::parallel::OPS,
+    device::placement::OPS,
     ops::binary::OPS,
     ops::compare::OPS,
     &[&ops::compare::SELECT],

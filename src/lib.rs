@@ -46,7 +46,7 @@ pub mod io;
 pub use calculus::{Arguments, Evaluation, Pullback, grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp};
 pub use calculus::{GradCheck, TensorInputs, TensorOutputs, gradcheck};
 pub use catalog::{find_op, list_ops, register_op, run_op};
-pub use eager::{Attr, AttrType, Attrs, Call, Object, Op, Paused, no_grad};
+pub use eager::{Attr, AttrType, Attrs, Batch, Call, Forward, Object, Op, Paused, no_grad};
 pub use error::{Code, Error, Fallible, Result};
 pub use gradients::{Backward, Contribution, Contributions, GradientRegistry, Saves};
 pub use gradients::{register_gradient, register_no_gradient};

@@ -8,20 +8,39 @@ use std::sync::Arc;
 use super::Device;
 use super::parallel::components_of;
 use crate::eager::Scope;
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, try_run};
+use crate::eager::facts::{AxisMap, Crossing};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, try_run};
 use crate::error::{Result, ensure, error};
+use crate::ops::batching::Batched;
 use crate::tensor::{DType, Spec, Tensor};
 
 const ATTRS: &[(&str, AttrType)] = &[("group", AttrType::Object), ("root", AttrType::Int)];
 const GROUP: &[(&str, AttrType)] = ATTRS.split_at(1).0;
 
-// They are stateful because every rank must make the same calls in the same order.
-pub(crate) static ALL_REDUCE: Op =
-    Op::new("AllReduce", 1..=1, infer_reduce, exchange).with_attrs(GROUP).stateful().portable();
-pub(crate) static ALL_GATHER: Op =
-    Op::new("AllGather", 1..=1, infer_gather, exchange).with_attrs(GROUP).stateful().portable();
-pub(crate) static BROADCAST: Op =
-    Op::new("Broadcast", 1..=1, infer_broadcast, exchange).with_attrs(ATTRS).stateful().portable();
+define_ops!(
+    // They are stateful because every rank must make the same calls in the same order.
+    pub(crate) static ALL_REDUCE: Op = Op::new("AllReduce", 1..=1, infer_reduce, exchange)
+        .with_attrs(GROUP)
+        .stateful()
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .crossing_devices(Crossing::AndBack);
+
+    pub(crate) static ALL_GATHER: Op = Op::new("AllGather", 1..=1, infer_gather, exchange)
+        .with_attrs(GROUP)
+        .stateful()
+        .portable()
+        .with_axes(AxisMap::Indivisible)
+        .with_batching(gather_batch)
+        .crossing_devices(Crossing::AndBack);
+
+    pub(crate) static BROADCAST: Op = Op::new("Broadcast", 1..=1, infer_broadcast, exchange)
+        .with_attrs(ATTRS)
+        .stateful()
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .crossing_devices(Crossing::AndBack);
+);
 
 /// Copies of one computation that run in step: the components of a parallel device, or the processes of an MPI job.
 /// Code that is written for one kind runs on the other. Clones are cheap.
@@ -189,6 +208,10 @@ fn infer_reduce(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
 
 fn infer_gather(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     Ok(vec![inputs[0].with_shape([&[ReplicaGroup::in_attrs(attrs)?.size], inputs[0].shape()].concat())])
+}
+
+fn gather_batch(batch: &mut Batch) -> Batched {
+    Ok(Some(vec![batch.run(batch.attrs())?[0].transpose(0, 1)]))
 }
 
 fn infer_broadcast(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

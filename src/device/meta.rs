@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::{CustomDevice, DeviceCall, lock};
+use crate::eager::facts::CallSpec;
 use crate::error::{Result, error};
 use crate::tensor::{Spec, Tensor};
 
@@ -92,60 +93,19 @@ impl CustomDevice for MetaDevice {
     }
 
     fn execute(&self, call: &DeviceCall<MetaBuffer>) -> Result<Vec<MetaBuffer>> {
-        let specs = call.output_specs();
-        if let Some(is_contiguous) = view(call) {
+        let (specs, facts) = (call.output_specs(), &call.op().facts);
+        let inputs: Vec<_> = call.inputs().map(|(_, spec)| spec).collect();
+        let call_spec = CallSpec { inputs: &inputs, outputs: specs, attrs: call.attrs() };
+        let first = call.inputs().next().filter(|_| !specs.is_empty());
+        if let Some(is_contiguous) = first.and_then(|(first, _)| facts.view.layout(&call_spec, first.is_contiguous)) {
             return Ok(vec![MetaBuffer { memory: call.input(0).memory.clone(), is_contiguous }; specs.len()]);
         }
-        lock(&self.counts).flops += flops(call);
+        lock(&self.counts).flops += (facts.flops)(&call_spec);
         let results = specs[..specs.len() - call.variables().len()].iter().map(|spec| self.allocate(spec));
         Ok(results.chain(call.variables().iter().map(|&at| call.input(at).clone())).collect())
     }
 
     fn summarize(&self, _: &MetaBuffer, spec: &Spec) -> Option<String> {
         Some(format!("<{spec} with no values>"))
-    }
-}
-
-/// If the outputs share the first input's memory, whether they are contiguous.
-fn view(call: &DeviceCall<MetaBuffer>) -> Option<bool> {
-    let ((input, spec), output) = (call.inputs().next()?, call.output_specs().first()?);
-    let long_axes = |spec: &Spec| spec.shape().iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
-    match call.op().name() {
-        "BroadcastTo" => Some(input.is_contiguous && spec == output),
-        "Slice" | "Split" => Some(input.is_contiguous && spec.shape().get(1..) == output.shape().get(1..)),
-        "Permute" | "Flip" => Some(false),
-        "Reshape" if input.is_contiguous || long_axes(spec) == long_axes(output) => Some(input.is_contiguous),
-        "Contiguous" if input.is_contiguous => Some(true),
-        "Cast" if spec == output => Some(input.is_contiguous),
-        "StopGradient" | "CheckNumerics" => Some(input.is_contiguous),
-        _ => None,
-    }
-}
-
-fn flops(call: &DeviceCall<MetaBuffer>) -> u128 {
-    let input = |at: usize| call.input_spec(at).shape();
-    let output = call.output_specs().first().map_or(&[][..], Spec::shape);
-    let size = |shape: &[usize]| shape.iter().map(|&size| size as u128).product::<u128>();
-    let last = |at: usize| input(at).last().map_or(1, |&size| size as u128);
-    // The scores of the attention whose query is input `at`.
-    let scores = |at: usize| size(&input(at)[..3]) * input(at + 1)[2] as u128;
-    match call.op().name() {
-        "MatMul" | "Linear" => 2 * size(output) * last(0),
-        "Contract" => {
-            let left = call.attrs().ints("left");
-            let only_right = call.attrs().ints("right").iter().zip(input(1)).filter(|(label, _)| !left.contains(label));
-            2 * size(input(0)) * only_right.map(|(_, &size)| size as u128).product::<u128>()
-        }
-        "Conv" => 2 * size(output) * size(&input(1)[1..]),
-        "ConvTranspose" => 2 * size(input(0)) * size(&input(1)[1..]),
-        "ConvWeightGradient" => 2 * size(input(1)) * size(&output[1..]),
-        "Attention" => 2 * scores(0) * (last(0) + last(2)),
-        // The scores are computed again, and each of the two products has two gradients.
-        "AttentionGradient" => 2 * scores(3) * (3 * last(3) + 2 * last(5)),
-        "Contiguous" | "Reshape" | "Concat" | "Take" => 0,
-        _ => {
-            let specs = call.inputs().map(|(_, spec)| spec).chain(call.output_specs());
-            specs.map(|spec| size(spec.shape())).max().unwrap_or(0)
-        }
     }
 }

@@ -39,17 +39,6 @@ pub use registry::Device;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::eager::Op;
-
-pub(crate) static OPS: &[&Op] = &[
-    &placement::TO_DEVICE,
-    &parallel::PACK,
-    &parallel::UNPACK,
-    &collectives::ALL_REDUCE,
-    &collectives::ALL_GATHER,
-    &collectives::BROADCAST,
-];
-
 #[cfg(all(doctest, feature = "train"))]
 #[doc = include_str!("../../docs/devices.md")]
 struct Guide;

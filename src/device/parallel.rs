@@ -7,15 +7,27 @@ use std::thread;
 
 use super::custom::{Request, buffer_of};
 use super::{CustomDevice, Device, DeviceCall};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs};
+use crate::eager::facts::{AxisMap, Crossing};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops};
 use crate::error::{Code, Result, ensure, error};
 use crate::kernels::threads::{thread_count, with_thread_count};
 use crate::tensor::{Spec, Tensor};
 
 const DEVICE: &[(&str, AttrType)] = &[("device", AttrType::Object)];
 
-pub(crate) static PACK: Op = Op::new("Pack", 1..=usize::MAX, infer_pack, pack).with_attrs(DEVICE).portable();
-pub(crate) static UNPACK: Op = Op::new("Unpack", 1..=1, infer_unpack, unpack).with_attrs(DEVICE).portable();
+define_ops!(
+    pub(crate) static PACK: Op = Op::new("Pack", 1..=usize::MAX, infer_pack, pack)
+        .with_attrs(DEVICE)
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .crossing_devices(Crossing::To("device"));
+
+    pub(crate) static UNPACK: Op = Op::new("Unpack", 1..=1, infer_unpack, unpack)
+        .with_attrs(DEVICE)
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .crossing_devices(Crossing::ToComponentsOf("device"));
+);
 
 /// A component may wait on hardware, so each has a thread of its own, not a turn in the kernels' pool. The caller
 /// serves the first.

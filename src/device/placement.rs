@@ -7,16 +7,21 @@ use std::sync::Arc;
 
 use super::Device;
 use crate::eager::backend::{Backend, owner};
-use crate::eager::{AttrType, Attrs, Call, Line, Op, Scope, attrs, execute};
+use crate::eager::facts::{AxisMap, Crossing};
+use crate::eager::{AttrType, Attrs, Call, Line, Op, Scope, attrs, define_ops, execute};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::ops::like_input;
 use crate::state::{Module, Variable};
 use crate::tensor::Tensor;
 
-/// The gradient goes back to `from`.
-pub(crate) static TO_DEVICE: Op = Op::new("ToDevice", 1..=1, like_input, to_device)
-    .with_attrs(&[("from", AttrType::Object), ("to", AttrType::Object)])
-    .portable();
+define_ops!(
+    /// The gradient goes back to `from`.
+    pub(crate) static TO_DEVICE: Op = Op::new("ToDevice", 1..=1, like_input, to_device)
+        .with_attrs(&[("from", AttrType::Object), ("to", AttrType::Object)])
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .crossing_devices(Crossing::To("to"));
+);
 
 impl Tensor {
     /// The device that holds this tensor.
@@ -104,11 +109,10 @@ impl Device {
 
     /// Where an output of a call will be, as far as a tracer can tell.
     pub(crate) fn of_output(call: &Call, index: usize) -> Option<Arc<dyn Backend>> {
-        let named = |name| Self::in_attrs(call.attrs, name).ok().filter(|_| super::OPS.contains(&call.op));
-        let device = match named("to").or(named("device")) {
-            Some(parallel) if *call.op == super::parallel::UNPACK => parallel.components()?[index].clone(),
-            Some(device) => device.clone(),
-            None => {
+        let device = match call.op.facts.crossing {
+            Some(Crossing::To(name)) => Self::in_attrs(call.attrs, name).ok()?.clone(),
+            Some(Crossing::ToComponentsOf(name)) => Self::in_attrs(call.attrs, name).ok()?.components()?[index].clone(),
+            Some(Crossing::AndBack) | None => {
                 return call
                     .inputs()
                     .find_map(|x| owner(x).and_then(|it| it.destination(x).or_else(|| Some(Self::of_backend(it)?.0))));

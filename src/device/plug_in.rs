@@ -10,8 +10,6 @@ use super::{Device, DeviceCall, lock, name};
 use crate::eager::context;
 use crate::eager::{Attrs, Op};
 use crate::error::{Error, Fallible, Result, ensure, error};
-use crate::gradients::own::CUSTOM_GRADIENT;
-use crate::state::variable::{ASSIGN, ASSIGN_ADD, ASSIGN_SUB};
 use crate::tensor::{DType, Spec};
 
 /// For how many different sets of attributes a kernel keeps what it has constructed.
@@ -97,7 +95,7 @@ fn insert(op: &'static Op, plug_in: PlugIn) -> Result<()> {
 
 /// These only move tensors or run other ops.
 pub(super) fn needs_no_kernel(op: &Op) -> bool {
-    op.is_portable() || [&ASSIGN, &ASSIGN_ADD, &ASSIGN_SUB, &CUSTOM_GRADIENT].contains(&op)
+    op.is_portable() || op.facts.needs_no_kernel
 }
 
 pub(super) fn find(op: &Op, device_type: &str, dtype: DType) -> Option<Arc<PlugIn>> {

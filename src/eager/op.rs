@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::backend::Backend;
+use super::facts::{AxisMap, Facts};
 use super::pointwise::Pointwise;
 use super::{AttrType, Attrs, Call, Input, Primitive, execute};
 use crate::error::{Result, ensure};
@@ -64,6 +65,7 @@ pub struct Op {
     arity: RangeInclusive<usize>,
     attrs: &'static [(&'static str, AttrType)],
     effect: Effect,
+    pub(crate) facts: Facts,
     primitive: Option<AsPrimitive>,
     decomposition: Option<Decomposition>,
     makes_constants: bool,
@@ -91,7 +93,9 @@ impl Op {
 
     /// An op that applies one formula to each element of its broadcast inputs.
     pub(crate) const fn pointwise(name: &'static str, arity: usize, pointwise: Pointwise) -> Self {
-        Self::with_kernel(name, arity..=arity, Kernel::Pointwise(pointwise))
+        let mut op = Self::with_kernel(name, arity..=arity, Kernel::Pointwise(pointwise));
+        (op.facts.axes, op.facts.has_symmetric_jacobian) = (Some(AxisMap::Broadcasting(0)), true);
+        op
     }
 
     const fn with_kernel(name: &'static str, arity: RangeInclusive<usize>, kernel: Kernel) -> Self {
@@ -100,6 +104,7 @@ impl Op {
             arity,
             attrs: &[],
             effect: Effect::None,
+            facts: Facts::UNKNOWN,
             primitive: None,
             decomposition: None,
             makes_constants: false,

@@ -10,7 +10,7 @@ use super::graph::Graph;
 use super::tensors::{Returned, take_apart};
 use super::tracer::{self, Body, Captures, Frozen, lineage};
 use super::{inference, passes};
-use crate::device::{self, Device};
+use crate::device::Device;
 use crate::eager::backend::owner;
 use crate::eager::context::{Differentiated, Stage};
 use crate::eager::observers::{self, Audience};
@@ -147,7 +147,7 @@ impl Function {
             let graph = passes::optimize(self.graph(), device_type)?;
             let constants = || graph.constants().map(|(_, tensor)| tensor.clone()).collect();
             let on_scalars =
-                Compiled::of_scalars(&graph).filter(|_| self.uses_only_built_in_kernels()).map(|it| (it, constants()));
+                Compiled::of_scalars(&graph).filter(|_| self.stays_in_main_memory()).map(|it| (it, constants()));
             let plan = Plan { graph, fused: OnceLock::new(), on_scalars, descent: self.graph().descent() };
             Ok((device_type.to_owned(), Arc::new(plan)))
         };
@@ -158,8 +158,8 @@ impl Function {
         &self.0.ops
     }
 
-    fn uses_only_built_in_kernels(&self) -> bool {
-        !self.0.ops.iter().any(|op| op.has_stand_in() || device::OPS.contains(op))
+    fn stays_in_main_memory(&self) -> bool {
+        !self.0.ops.iter().any(|op| op.facts.crossing.is_some())
     }
 
     /// Runs on arguments that are known to fit.
@@ -184,7 +184,7 @@ impl Function {
             false => variables.iter().map(|variable| lineage(variable.handle().header())).max().unwrap_or(0),
         };
         let plan = self.plan(device.iter().flatten().next().map_or(CPU, Device::device_type))?;
-        let results = match device.is_none() && self.uses_only_built_in_kernels() {
+        let results = match device.is_none() && self.stays_in_main_memory() {
             true => plan.fused()?.run_kernels(arguments)?,
             false => plan.graph.replay(arguments)?,
         };

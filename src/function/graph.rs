@@ -8,6 +8,7 @@ use super::Function;
 use super::inference::{self, OPEN};
 use super::local::NEW_VARIABLE;
 use crate::eager::context::Differentiated;
+use crate::eager::facts::CallSpec;
 use crate::eager::{Attrs, Line, Op, Primitive};
 use crate::error::{Result, ensure};
 use crate::state::Variable;
@@ -263,6 +264,12 @@ impl Graph {
 
     pub(crate) fn output_specs_of(&self, node: &Node) -> &[Spec] {
         &self.specs[node.outputs.start as usize..node.outputs.end as usize]
+    }
+
+    /// Shows a node to one of its op's rules.
+    pub(crate) fn with_call_spec<R>(&self, node: &Node, rule: impl FnOnce(&CallSpec) -> R) -> R {
+        let inputs: SmallVec<[&Spec; 4]> = node.inputs.iter().map(|&input| self.spec_of(input)).collect();
+        rule(&CallSpec { inputs: &inputs, outputs: self.output_specs_of(node), attrs: &node.attrs })
     }
 
     /// Every constant, the handles of variables included.

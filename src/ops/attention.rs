@@ -1,7 +1,10 @@
 //! Scaled dot-product attention.
 
+use super::batching::Batched;
+use super::batching::moved;
 use super::{Keep, Operand, or_refuse, same_float};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run_all};
+use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::attention::{Attention, Heads};
 use crate::kernels::simd::Lane;
@@ -11,12 +14,23 @@ define_ops!(
     /// Inputs: query, key and value as `[batch, heads, positions, features]`, and perhaps a mask to add to the scores.
     /// Outputs: the result, and the bits of the softmax's statistics. Those are integers because they are only a shortcut
     /// for the backward kernel, with no derivative of their own.
-    pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(forward)).with_attrs(ATTRS);
+    pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(forward))
+        .with_attrs(ATTRS)
+        .with_axes(AxisMap::Listed(|call| by_batch(call, 3)))
+        .with_batching(attention_batch)
+        .with_flops(|call| flops(call, 0, [1, 1]))
+        .with_autocast(Autocast::Half);
 
     /// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
     /// Outputs: the gradients for query, key and value.
-    pub(crate) static ATTENTION_GRADIENT: Op =
-        Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(backward)).with_attrs(ATTRS);
+    pub(crate) static ATTENTION_GRADIENT: Op = Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(backward))
+        .with_attrs(ATTRS)
+        .with_axes(AxisMap::Listed(|call| by_batch(call, 6)))
+        .with_batching(|batch| with_masks_joined(batch, 6))
+        .linear(Linearity::In(0))
+        // The scores are computed again, and each of the two products has two gradients.
+        .with_flops(|call| flops(call, 3, [3, 2]))
+        .with_autocast(Autocast::Half);
 );
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
@@ -236,6 +250,53 @@ fn infer_gradient(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     let wanted = [&outputs[0], &outputs[0], &outputs[1]];
     ensure!(inputs[..3] == wanted, "the first three inputs must be {wanted:?}");
     Ok(inputs[3..6].iter().map(|&spec| spec.clone()).collect())
+}
+
+/// The input after the first `count` is a mask.
+fn by_batch(call: &CallSpec, count: usize) -> Vec<Way> {
+    let mut way = call.carrying(0, count);
+    (count..way.inputs.len()).for_each(|mask| way.inputs[mask] = call.aligned(mask, 0));
+    vec![way]
+}
+
+/// Where the examples have a mask each, that is given the batch axis of the op, along which they are then joined.
+fn with_masks_joined(batch: &mut Batch, mask: usize) -> Batched {
+    if batch.batched.get(mask) != Some(&true) {
+        return Ok(None);
+    }
+    batch.align(mask, 4);
+    let [size, _, heads, queries, keys] = batch.inputs[mask].dims();
+    batch.inputs[mask] = batch.inputs[mask].broadcast_to([size, batch.example.input(0)[0], heads, queries, keys]);
+    batch.run_joined(&batch.example.carrying(0, usize::MAX))
+}
+
+/// Keys and values that the examples share are not repeated: the examples become query heads that share them.
+fn attention_batch(batch: &mut Batch) -> Batched {
+    if !(batch.is_shared(1) && batch.is_shared(2)) || batch.size == 0 {
+        return with_masks_joined(batch, 3);
+    }
+    let (size, heads) = (batch.size, batch.example.input(0)[1]);
+    let is_mask_for_all =
+        |batch: &Batch| batch.is_shared(3) && matches!(batch.example.input(3), [] | [_] | [_, _] | [.., 1, _, _]);
+    for index in [0].into_iter().chain((batch.inputs.len() == 4 && !is_mask_for_all(batch)).then_some(3)) {
+        batch.give_batch_axis(index);
+        batch.align(index, 4);
+        let [_, rows, _, queries, last] = batch.inputs[index].dims();
+        let each = batch.inputs[index].broadcast_to([size, rows, heads, queries, last]);
+        batch.inputs[index] = moved(each, 0, 2).flatten(1..3);
+    }
+    let parted = |output: &Tensor| {
+        let [rows, _, queries, last] = output.dims();
+        moved(output.reshape([rows, heads, size, queries, last]), 2, 0)
+    };
+    Ok(Some(batch.run(batch.attrs())?.iter().map(parted).collect()))
+}
+
+/// Of the attention whose query is input `first`, with so many products over the features and over the values' width.
+fn flops(call: &CallSpec, first: usize, [over_features, over_width]: [u128; 2]) -> u128 {
+    let size = |input: usize, axis: usize| call.input(first + input)[axis] as u128;
+    let scores = size(0, 0) * size(0, 1) * size(0, 2) * size(1, 2);
+    2 * scores * (over_features * size(0, 3) + over_width * size(2, 3))
 }
 
 /// The attention whose query is input `first`.

@@ -3,19 +3,26 @@
 use super::Operand;
 use super::elementwise::{elementwise, wide};
 use super::operand::run_binary;
+use crate::eager::facts::{Autocast, Identity, Linearity};
 use crate::kernels::math::{self, Real};
 use crate::tensor::Tensor;
 
 elementwise! {
     /// `self + other`. For bools, as in NumPy, whether either is true.
-    ADD "Add" add(x, other) cheap: x + other, integers: x.wrapping_add(other), bools: x | other;
+    ADD "Add" add(x, other) cheap: x + other, integers: x.wrapping_add(other), bools: x | other
+        => .linear(Linearity::Joint).with_identities(&[Identity::Neutral { input: 1, value: -0.0 }]);
     /// `self - other`.
-    SUB "Sub" sub(x, other) cheap: x - other, integers: x.wrapping_sub(other);
+    SUB "Sub" sub(x, other) cheap: x - other, integers: x.wrapping_sub(other)
+        => .linear(Linearity::Joint).with_identities(&[Identity::Neutral { input: 1, value: 0.0 }]);
     /// `self * other`, element by element.
-    MUL "Mul" mul(x, other) cheap: x * other, integers: x.wrapping_mul(other), bools: x & other;
+    MUL "Mul" mul(x, other) cheap: x * other, integers: x.wrapping_mul(other), bools: x & other
+        => .linear(Linearity::Product)
+           .with_identities(&[Identity::Neutral { input: 1, value: 1.0 }, Identity::Neutral { input: 0, value: 1.0 }]);
     /// `self / other`, for floats.
-    DIV "Div" div(x, other) cheap: x / other;
-    POW "Pow" _(x, y) slow: x.powf(y), integers: integer_power(wide(x), wide(y)) as T;
+    DIV "Div" div(x, other) cheap: x / other
+        => .linear(Linearity::In(0)).with_identities(&[Identity::Neutral { input: 1, value: 1.0 }]);
+    POW "Pow" _(x, y) slow: x.powf(y), integers: integer_power(wide(x), wide(y)) as T
+        => .with_autocast(Autocast::Full);
     /// The larger of each pair, or NaN if either is. At a tie they share the gradient equally.
     MAXIMUM "Maximum" maximum(x, other)
         cheap: if x > other || x.is_nan() { x } else { other }, integers: x.max(other), bools: x | other;
@@ -29,7 +36,8 @@ elementwise! {
     /// `log(exp(self) + exp(other))`, without overflow.
     LOGADDEXP "LogAddExp" logaddexp(x, other) costly: log_add_exp(x, other);
     /// `self · log(y)`, and 0 where `self` is 0.
-    XLOGY "XLogY" xlogy(x, y) costly: if x == 0.0 && !y.is_nan() { 0.0 } else { x * math::ln(y) };
+    XLOGY "XLogY" xlogy(x, y) costly: if x == 0.0 && !y.is_nan() { 0.0 } else { x * math::ln(y) }
+        => .linear(Linearity::In(0));
     /// `x` where it is positive, and `slope · x` elsewhere.
     LEAKY_RELU "LeakyRelu" leaky_relu(x, slope) cheap: if x > 0.0 { x } else { slope * x };
     /// `x` where it is positive, and `alpha · (eˣ - 1)` elsewhere.
@@ -41,11 +49,16 @@ elementwise! {
     POLYGAMMA "Polygamma" _(x, order) slow: math::polygamma(order as u32, x);
 
     // The backward passes of activations, in one pass each. `y` is the activation's output.
-    RELU_GRAD "ReluGrad" _(g, y) cheap: if y <= 0.0 { 0.0 } else { g };
-    TANH_GRAD "TanhGrad" _(g, y) cheap: g * ((1.0 - y) * (1.0 + y));
-    SIGMOID_GRAD "SigmoidGrad" _(g, y) cheap: g * (y * (1.0 - y));
-    GELU_GRAD "GeluGrad" _(g, x) costly: g * math::gelu_slope(x);
-    GELU_TANH_GRAD "GeluTanhGrad" _(g, x) costly: g * math::gelu_tanh_slope(x);
+    RELU_GRAD "ReluGrad" _(g, y) cheap: if y <= 0.0 { 0.0 } else { g }
+        => .linear(Linearity::In(0));
+    TANH_GRAD "TanhGrad" _(g, y) cheap: g * ((1.0 - y) * (1.0 + y))
+        => .linear(Linearity::In(0));
+    SIGMOID_GRAD "SigmoidGrad" _(g, y) cheap: g * (y * (1.0 - y))
+        => .linear(Linearity::In(0));
+    GELU_GRAD "GeluGrad" _(g, x) costly: g * math::gelu_slope(x)
+        => .linear(Linearity::In(0));
+    GELU_TANH_GRAD "GeluTanhGrad" _(g, x) costly: g * math::gelu_tanh_slope(x)
+        => .linear(Linearity::In(0));
 }
 
 impl Tensor {

@@ -2,6 +2,7 @@
 
 use super::Operand;
 use super::elementwise::elementwise;
+use crate::eager::facts::Linearity;
 use crate::eager::pointwise::{Pointwise, Signature};
 use crate::eager::{Op, attrs, run};
 use crate::kernels::loops::vector_loop;
@@ -46,7 +47,7 @@ pub(crate) static SELECT: Op = {
         };
         index += 1;
     }
-    Op::pointwise("Select", 3, Pointwise { loops, signature: Signature::Choice, cost: 1 })
+    Op::pointwise("Select", 3, Pointwise { loops, signature: Signature::Choice, cost: 1 }).linear(Linearity::Joint)
 };
 
 impl Tensor {

@@ -3,6 +3,8 @@
 //! The three are one sum seen from three sides, so each one's gradients are the other two.
 
 use super::{Ints, MaybeOperand, Operand, or_refuse, same_float};
+use crate::eager::facts::Share::{Cut, Term, Whole};
+use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::convolution::{Geometry, Image, convolve, convolve_transposed, correlate};
@@ -11,15 +13,29 @@ use crate::tensor::{Element, Shape, Spec, Tensor};
 
 define_ops!(
     /// Inputs: an image, the weight, and perhaps a bias.
-    pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
+    pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(compute))
+        .with_attrs(ATTRS.split_at(5).0)
+        .with_axes(AxisMap::Listed(|call| image_ways(call, 0)))
+        .linear(Linearity::Product)
+        .with_flops(|call| flops(call.output(), call.input(1)))
+        .with_autocast(Autocast::Half);
 
     /// Takes the attributes of the convolution whose transpose it is.
-    pub(crate) static CONV_TRANSPOSE: Op =
-        Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute)).with_attrs(ATTRS.split_at(5).0);
+    pub(crate) static CONV_TRANSPOSE: Op = Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute))
+        .with_attrs(ATTRS.split_at(5).0)
+        .with_axes(AxisMap::Listed(|call| image_ways(call, 1)))
+        .linear(Linearity::Product)
+        .with_flops(|call| flops(call.input(0), call.input(1)))
+        .with_autocast(Autocast::Half);
 
     /// Inputs: a convolution's input, and its output's gradient.
     pub(crate) static CONV_WEIGHT_GRADIENT: Op =
-        Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(compute)).with_attrs(ATTRS);
+        Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(compute))
+            .with_attrs(ATTRS)
+            .with_axes(AxisMap::Listed(weight_gradient_ways))
+            .linear(Linearity::Product)
+            .with_flops(|call| flops(call.input(1), call.output()))
+            .with_autocast(Autocast::Half);
 );
 
 /// The lists have an entry for each spatial axis. A negative `end_padding` crops.
@@ -353,6 +369,30 @@ fn infer_weight_gradient(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     );
     sliding.per_group(filters, "filters")?;
     image_spec(inputs, filters, sliding.per_group(channels, "channels")?, sliding.kernel)
+}
+
+/// By images, by the output's channels, which lie along this axis of the weight, and by groups.
+fn image_ways(call: &CallSpec, filter_axis: usize) -> Vec<Way> {
+    let mut ways = vec![call.carrying(0, 1)];
+    if call.attrs.int("groups") == 1 {
+        ways.push(call.way(&[Whole, Cut(filter_axis), Cut(0)], &[Cut(1)]));
+    }
+    ways.push(call.way(&[Cut(1), Cut(0), Cut(0)], &[Cut(1)]).grouped());
+    ways
+}
+
+fn weight_gradient_ways(call: &CallSpec) -> Vec<Way> {
+    let mut ways = vec![Way::new(&[Cut(0), Cut(0)], &[Term])];
+    if call.attrs.int("groups") == 1 {
+        ways.extend([Way::new(&[Whole, Cut(1)], &[Cut(0)]), Way::new(&[Cut(1), Whole], &[Cut(1)])]);
+    }
+    ways.push(Way::new(&[Cut(1), Cut(1)], &[Cut(0)]).grouped());
+    ways
+}
+
+/// Each element of the convolution's output meets each tap of one filter.
+fn flops(output: &[usize], weight: &[usize]) -> u128 {
+    2 * output.iter().chain(&weight[1..]).map(|&size| size as u128).product::<u128>()
 }
 
 fn image<T: Element>(x: &Tensor) -> Image<'_, T> {

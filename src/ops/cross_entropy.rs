@@ -2,10 +2,14 @@
 
 use std::borrow::Cow;
 
+use super::batching::Batched;
+use super::batching::moved;
 use super::loss::Reduction;
-use super::same_float;
-use crate::eager::{AttrType, Attrs, Call, Op, by_float, define_ops};
-use crate::error::{Result, ensure};
+use super::{Axes, same_float};
+use crate::eager::facts::Share::{Cut, Term, Whole};
+use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, by_float, define_ops, try_run};
+use crate::error::{Code, Error, Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
 use crate::kernels::rows::cross_entropy::{self as kernel, Targets};
@@ -16,11 +20,21 @@ const ATTRS: &[(&str, AttrType)] =
 
 define_ops!(
     /// Takes logits and labels.
-    pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(forward)).with_attrs(ATTRS);
+    pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(forward))
+        .with_attrs(ATTRS)
+        .with_axes(AxisMap::Listed(by_rows))
+        .with_batching(loss_batch)
+        .with_mean_as_sum(|attrs| is_mean(attrs).then_some(loss_by_sum))
+        .with_autocast(Autocast::Full);
 
     /// Takes the loss's gradient, logits and labels.
-    pub(crate) static CROSS_ENTROPY_GRAD: Op =
-        Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward)).with_attrs(ATTRS);
+    pub(crate) static CROSS_ENTROPY_GRAD: Op = Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward))
+        .with_attrs(ATTRS)
+        .with_axes(AxisMap::Listed(by_rows))
+        .with_batching(gradient_batch)
+        .with_mean_as_sum(|attrs| is_mean(attrs).then_some(gradient_by_sum))
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 );
 
 pub(super) fn check_smoothing(smoothing: f64) -> Result<()> {
@@ -41,6 +55,93 @@ fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 fn infer_grad(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     ensure!(infer(&inputs[1..], attrs)?[0] == *inputs[0], "the gradient must be like the loss");
     Ok(vec![inputs[1].clone()])
+}
+
+fn is_mean(attrs: &Attrs) -> bool {
+    Reduction::of(attrs) == Ok(Reduction::Mean)
+}
+
+/// A mean has no way, since it divides by a count of all the labels.
+fn by_rows(call: &CallSpec) -> Vec<Way> {
+    let cutting = |axis| match (Reduction::of(call.attrs).ok()?, call.inputs.len()) {
+        (Reduction::None, _) => Some(call.carrying(axis, 3)),
+        (Reduction::Sum, 2) => Some(Way::new(&[Cut(axis), Cut(axis)], &[Term])),
+        (Reduction::Sum, _) => Some(Way::new(&[Whole, Cut(axis), Cut(axis)], &[Cut(axis)])),
+        (Reduction::Mean, _) => None,
+    };
+    (0..call.input(call.inputs.len() - 1).len()).filter_map(cutting).collect()
+}
+
+/// How many labels along these axes are not ignored.
+fn counted(labels: &Tensor, axes: impl Axes, attrs: &Attrs, dtype: DType) -> Tensor {
+    labels.clone().into_dtype(DType::I64).ne(attrs.int("ignore_index")).sum(axes).cast(dtype.widened())
+}
+
+fn loss_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (logits, labels) = (&inputs[0], &inputs[1]);
+    let count = counted(labels, .., attrs, logits.dtype());
+    Ok(vec![try_run(&CROSS_ENTROPY, [logits.into(), labels.into()], attrs.clone().with("reduction", "sum"))? / count])
+}
+
+fn gradient_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (g, logits, labels) = (&inputs[0], &inputs[1], &inputs[2]);
+    let weight = g / counted(labels, .., attrs, g.dtype()).maximum(1.0);
+    CROSS_ENTROPY_GRAD.run(&[&weight, logits, labels], &attrs.clone().with("reduction", "sum"))
+}
+
+/// The loss of each row, reduced for each example.
+fn loss_batch(batch: &mut Batch) -> Batched {
+    let (attrs, dtype) = (batch.attrs(), batch.output_specs()[0].dtype());
+    batch.give_batch_axis(1);
+    let (labels, rows) = (batch.inputs[1].clone(), Vec::from_iter(1..batch.inputs[1].rank()));
+    let losses = match batch.is_shared(0) && batch.example.inputs[0].numel() > 0 {
+        true => losses_of_shared_logits(&batch.inputs[0], &labels, attrs)?,
+        false => {
+            batch.give_batch_axis(0);
+            batch.run(&attrs.clone().with("reduction", "none"))?.remove(0)
+        }
+    };
+    let reduced = match Reduction::of(attrs)? {
+        Reduction::None => losses,
+        Reduction::Sum => losses.widened().sum(&rows),
+        Reduction::Mean => losses.widened().sum(&rows) / counted(&labels, &rows, attrs, dtype),
+    };
+    Ok(Some(vec![reduced.into_dtype(dtype)]))
+}
+
+/// Takes the softmax once, and looks each example's labels up in it.
+fn losses_of_shared_logits(logits: &Tensor, labels: &Tensor, attrs: &Attrs) -> Result<Tensor> {
+    let (labels, smoothing) = (labels.clone().into_dtype(DType::I64), attrs.float("label_smoothing"));
+    let (counts, last) = (labels.ne(attrs.int("ignore_index")), labels.rank() - 1);
+    // What a row holds that no example counts, even NaN, must not reach the gradient.
+    let log_probabilities = counts.any(0).unsqueeze(-1).select(logits.widened(), 0.0).log_softmax(-1);
+    let picked = log_probabilities.try_gather(moved(counts.select(&labels, 0), 0, last), -1);
+    let picked = moved(
+        picked.map_err(|error| Error::new(Code::InvalidArgument, format!("a label is out of range: {error}")))?,
+        last,
+        0,
+    );
+    let smoothed = match smoothing {
+        0.0 => picked,
+        1.0 => log_probabilities.mean(-1),
+        _ => picked * (1.0 - smoothing) + log_probabilities.mean(-1) * smoothing,
+    };
+    Ok(counts.select(-smoothed, 0.0))
+}
+
+fn gradient_batch(batch: &mut Batch) -> Batched {
+    let (attrs, reduction) = (batch.attrs(), Reduction::of(batch.attrs())?);
+    (0..3).for_each(|index| batch.give_batch_axis(index));
+    if reduction != Reduction::None {
+        let (g, labels) = (batch.inputs[0].clone(), batch.inputs[2].clone());
+        if reduction == Reduction::Mean {
+            let count = counted(&labels, Vec::from_iter(1..labels.rank()), attrs, g.dtype());
+            batch.inputs[0] = (g.widened() / count.maximum(1.0)).into_dtype(g.dtype());
+        }
+        batch.align(0, labels.rank() - 1);
+        batch.inputs[0] = batch.inputs[0].broadcast_to(labels.shape());
+    }
+    batch.run(&attrs.clone().with("reduction", "none")).map(Some)
 }
 
 fn dense_labels(labels: &Tensor) -> Result<Cow<'_, Tensor>> {

@@ -5,18 +5,26 @@
 use std::ops::RangeInclusive;
 
 use super::or_refuse;
+use crate::eager::facts::{AxisMap, Linearity, View};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::layout::Strides;
 use crate::tensor::{Spec, Tensor};
 
 define_ops!(
-    pub(crate) static DIAGONAL: Op =
-        Op::new("Diagonal", 1..=1, infer_diagonal, diagonal).with_attrs(&[("offset", AttrType::Int)]);
+    pub(crate) static DIAGONAL: Op = Op::new("Diagonal", 1..=1, infer_diagonal, diagonal)
+        .with_attrs(&[("offset", AttrType::Int)])
+        .with_axes(AxisMap::Leading(2))
+        .linear(Linearity::Joint)
+        .with_view(View::STRIDED);
 
     /// Zeros of a `shape`, with the input where `Diagonal` would read it.
     pub(crate) static DIAG_EMBED: Op = Op::new("DiagEmbed", 1..=1, infer_embed, embed)
-        .with_attrs(&[("offset", AttrType::Int), ("shape", AttrType::Shape)]);
+        .with_attrs(&[("offset", AttrType::Int), ("shape", AttrType::Shape)])
+        .with_axes(AxisMap::Leading(1))
+        .with_shape_in("shape")
+        .linear(Linearity::Joint)
+        .only_copying();
 );
 
 impl Tensor {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{identity, like_input, same_float};
+use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Fallible, Result, ensure, error};
 use crate::tensor::{Spec, Tensor};
@@ -10,18 +11,33 @@ use crate::tensor::{Spec, Tensor};
 const INSPECTOR: &[(&str, AttrType)] = &[("inspector", AttrType::Object)];
 
 define_ops!(
-    pub(crate) static CLIP_GRADIENT: Op =
-        Op::new("ClipGradient", 1..=1, infer_clip, identity).with_attrs(&[("limit", AttrType::Float)]).portable();
+    pub(crate) static CLIP_GRADIENT: Op = Op::new("ClipGradient", 1..=1, infer_clip, identity)
+        .with_attrs(&[("limit", AttrType::Float)])
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .with_tangent(tangent_of_first)
+        .with_view(View::WHOLE);
 
-    pub(crate) static SCALE_GRADIENT: Op =
-        Op::new("ScaleGradient", 1..=1, like_float, identity).with_attrs(&[("factor", AttrType::Float)]).portable();
+    pub(crate) static SCALE_GRADIENT: Op = Op::new("ScaleGradient", 1..=1, like_float, identity)
+        .with_attrs(&[("factor", AttrType::Float)])
+        .portable()
+        .with_axes(AxisMap::Leading(0))
+        .with_symmetric_jacobian()
+        .with_view(View::WHOLE);
 );
 
-// These hold a closure, so they cannot be run by name.
-pub(crate) static INSPECT_GRADIENT: Op =
-    Op::new("InspectGradient", 1..=1, like_float, identity).with_attrs(INSPECTOR).portable();
+// These hold a closure, so they cannot be run by name. Under `vmap` it is shown one example at a time.
+pub(crate) static INSPECT_GRADIENT: Op = Op::new("InspectGradient", 1..=1, like_float, identity)
+    .with_attrs(INSPECTOR)
+    .portable()
+    .with_axes(AxisMap::Indivisible)
+    .with_tangent(tangent_of_first);
 /// Shows its input to the closure. It is an op so that a traced backward pass does so at every call.
-pub(crate) static INSPECT: Op = Op::new("Inspect", 1..=1, like_input, inspect).with_attrs(INSPECTOR).stateful();
+pub(crate) static INSPECT: Op = Op::new("Inspect", 1..=1, like_input, inspect)
+    .with_attrs(INSPECTOR)
+    .stateful()
+    .with_axes(AxisMap::Indivisible)
+    .with_tangent(tangent_of_first);
 
 type Inspector = Box<dyn Fn(&Tensor) -> Result<()> + Send + Sync>;
 

@@ -3,8 +3,12 @@
 use std::borrow::Cow;
 
 use super::args::{around_axis, axis_index};
+use super::batching::Batched;
+use super::batching::moved;
 use super::{AXIS, Operand, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run, try_run};
+use crate::eager::facts::Share::{Cut, Whole};
+use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, run, run_with_optional, try_run};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::lookup::{self, Rows};
 use crate::tensor::{Convert, DType, Element, Spec, Tensor, layout, with_element};
@@ -15,7 +19,12 @@ const CROWDED: usize = 1 << 10;
 const SPARSE: usize = 8;
 
 define_ops!(
-    pub(crate) static TAKE: Op = Op::new("Take", 2..=2, infer_take, |call| read(call, taken_rows)).with_attrs(AXIS);
+    pub(crate) static TAKE: Op = Op::new("Take", 2..=2, infer_take, |call| read(call, taken_rows))
+        .with_attrs(AXIS)
+        .with_axes(AxisMap::Listed(take_ways))
+        .with_batching(take_batch)
+        .linear(Linearity::Joint)
+        .only_copying();
 
     /// Adds its third input into its first, at the places from which `Take` would read it.
     pub(crate) static TAKE_ADD: Op = Op::new(
@@ -24,10 +33,17 @@ define_ops!(
         |inputs, attrs| infer_add(inputs, infer_take(inputs, attrs)?),
         |call| add(call, taken_rows),
     )
-    .with_attrs(AXIS);
+    .with_attrs(AXIS)
+    .with_axes(AxisMap::Listed(take_ways))
+    .with_batching(take_batch)
+    .linear(Linearity::AddsToFirst);
 
-    pub(crate) static GATHER: Op =
-        Op::new("Gather", 2..=2, infer_gather, |call| read(call, gathered_elements)).with_attrs(AXIS);
+    pub(crate) static GATHER: Op = Op::new("Gather", 2..=2, infer_gather, |call| read(call, gathered_elements))
+        .with_attrs(AXIS)
+        .with_axes(AxisMap::Along)
+        .with_batching(gather_batch)
+        .linear(Linearity::Joint)
+        .only_copying();
 
     pub(crate) static SCATTER_ADD: Op = Op::new(
         "ScatterAdd",
@@ -35,10 +51,13 @@ define_ops!(
         |inputs, attrs| infer_add(inputs, infer_gather(inputs, attrs)?),
         |call| add(call, gathered_elements),
     )
-    .with_attrs(AXIS);
+    .with_attrs(AXIS)
+    .with_axes(AxisMap::Along)
+    .linear(Linearity::AddsToFirst);
 
     pub(crate) static ONE_HOT: Op = Op::new("OneHot", 1..=1, infer_one_hot, one_hot)
-        .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)]);
+        .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)])
+        .with_axes(AxisMap::Leading(0));
 );
 
 impl Tensor {
@@ -147,6 +166,51 @@ fn infer_add(inputs: &[&Spec], selected: Vec<Spec>) -> Result<Vec<Spec>> {
     same_dtype(&[inputs[0], inputs[2]])?;
     ensure!(*inputs[2] == selected[0], "the indices select {}, but the values are {}", selected[0], inputs[2]);
     Ok(vec![inputs[0].clone()])
+}
+
+/// Along an axis of the indices, if the op only reads, or along another axis of the table.
+fn take_ways(call: &CallSpec) -> Vec<Way> {
+    let (axis, index_rank, adds) = (call.named_axes()[0], call.input(1).len(), call.inputs.len() == 3);
+    let by_indices = (0..index_rank).filter(|_| !adds).map(|at| Way::new(&[Whole, Cut(at)], &[Cut(axis + at)]));
+    let by_table = (0..call.input(0).len()).filter(|&other| other != axis).map(|other| {
+        let taken = Cut(if other < axis { other } else { other + index_rank - 1 });
+        call.way(&[Cut(other), Whole, taken], &[if adds { Cut(other) } else { taken }])
+    });
+    by_indices.chain(by_table).collect()
+}
+
+/// For `Take` and `TakeAdd`.
+fn take_batch(batch: &mut Batch) -> Batched {
+    let (example, size) = (batch.example, batch.size);
+    let (axis, adds) = (example.named_axes()[0], example.inputs.len() == 3);
+    if batch.is_shared(1) {
+        (0..batch.inputs.len()).step_by(2).for_each(|index| batch.give_batch_axis(index));
+        return batch.run(&attrs!(axis = axis + 1)).map(Some);
+    }
+    if batch.is_shared(0) && !adds {
+        return Ok(Some(vec![moved(batch.run(example.attrs)?.remove(0), axis, 0)]));
+    }
+    // Each example has a table and indices of its own, as each line of a `gather` has.
+    (0..batch.inputs.len()).for_each(|index| batch.give_batch_axis(index));
+    let ([outer, rows, inner], count) = (around_axis(example.input(0), axis), example.inputs[1].numel());
+    let table = batch.inputs[0].reshape([size, outer, rows, inner]);
+    let indices = batch.inputs[1].reshape([size, 1, count, 1]).broadcast_to([size, outer, count, inner]);
+    let values = batch.inputs.get(2).map(|values| values.reshape(indices.shape()).into());
+    let op = if adds { &SCATTER_ADD } else { &GATHER };
+    let result = run_with_optional(op, [table.into(), indices.into()], values, attrs!(axis = 2))?;
+    Ok(Some(vec![result.reshape(batch.of_each(example.output()))]))
+}
+
+/// A shared table is read once for all the examples, so that its gradient is one table too.
+fn gather_batch(batch: &mut Batch) -> Batched {
+    if !batch.is_shared(0) {
+        return Ok(None);
+    }
+    if batch.example.output().is_empty() {
+        return batch.run(batch.attrs()).map(Some);
+    }
+    let along = Cut(batch.example.named_axes()[0]);
+    batch.run_joined(&Way::new(&[Whole, along], &[along]))
 }
 
 /// Where an op reads or adds, in its first input seen as row-major: the i64 number of each row, and the rows' width.

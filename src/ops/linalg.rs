@@ -2,8 +2,11 @@
 
 use std::sync::OnceLock;
 
+use super::batching::Batched;
 use super::{Operand, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run, run_all, try_run};
+use crate::eager::facts::Share::{Cut, Whole};
+use crate::eager::facts::{Autocast, AxisMap, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, run, run_all, try_run};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::linalg::{self, Matrix, View};
 use crate::kernels::threads::parallel_ranges;
@@ -24,6 +27,8 @@ macro_rules! matrix_op {
             },
             |call| for_each_matrix(call, &|matrices, $attrs| { let $a = matrices[0]; Ok(Vec::from($body)) }),
         )
+        .with_axes(AxisMap::Leading(2))
+        .with_autocast(Autocast::Full)
     };
 }
 
@@ -56,12 +61,20 @@ define_ops!(
 
     pub(crate) static SOLVE: Op = Op::new("Solve", 2..=2, infer_solve, |call| {
         for_each_matrix(call, &|it, _| Ok(vec![linalg::solve(it[0], it[1])?]))
-    });
+    })
+    .with_axes(AxisMap::Broadcasting(2))
+    .with_batching(solve_batch)
+    .linear(Linearity::In(1))
+    .with_autocast(Autocast::Full);
 
     pub(crate) static SOLVE_TRIANGULAR: Op = Op::new("SolveTriangular", 2..=2, infer_solve, |call| {
         for_each_matrix(call, &|it, attrs| Ok(vec![linalg::solve_triangular(it[0], it[1], attrs.bool("upper"))?]))
     })
-    .with_attrs(&[("upper", AttrType::Bool)]);
+    .with_attrs(&[("upper", AttrType::Bool)])
+    .with_axes(AxisMap::Broadcasting(2))
+    .with_batching(solve_batch)
+    .linear(Linearity::In(1))
+    .with_autocast(Autocast::Full);
 );
 
 /// Which half of a matrix holds its values, the diagonal included. The other half is not read.
@@ -264,6 +277,15 @@ fn infer_solve(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
     let ((batch, n), (other_batch, [rows, columns])) = (square(inputs[0])?, matrices(inputs[1])?);
     ensure!(rows == n, "the matrix has {n} rows, but the right-hand side {rows}");
     Ok(vec![inputs[0].with_shape([&layout::broadcast_shapes(batch, other_batch)?, &[n, columns][..]].concat())])
+}
+
+/// A shared matrix is factorised once, and has one gradient: the examples are more columns on the right.
+fn solve_batch(batch: &mut Batch) -> Batched {
+    if !batch.is_shared(0) {
+        return Ok(None);
+    }
+    let [right, output] = [batch.example.input(1), batch.example.output()].map(|shape| Cut(shape.len() - 1));
+    batch.run_joined(&Way::new(&[Whole, right], &[output]))
 }
 
 type MatrixFunction = dyn Fn(&[View], &Attrs) -> Result<Vec<Matrix>> + Sync;

@@ -2,26 +2,41 @@
 
 use smallvec::SmallVec;
 
+use super::batching::Batched;
 use super::operand::run_binary;
 use super::{MaybeOperand, Operand, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, define_ops, run_with_optional};
+use crate::eager::facts::Share::{Cut, Term, Whole};
+use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, define_ops, run_all, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::contraction::{Addend, Loop, contract, contract_integers};
 use crate::kernels::simd::Lane;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
 
 define_ops!(
-    pub(crate) static MATMUL: Op = Op::new("MatMul", 2..=2, infer_matmul, product);
+    pub(crate) static MATMUL: Op = Op::new("MatMul", 2..=2, infer_matmul, product)
+        .with_axes(AxisMap::Listed(|call| product_ways(&MATMUL, call)))
+        .with_batching(|batch| product_batch(&MATMUL, batch))
+        .linear(Linearity::Product)
+        .with_flops(|call| product_flops(&MATMUL, call))
+        .with_autocast(Autocast::Half);
 
     /// Inputs: `x`, the weight, and perhaps a bias.
-    pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product);
+    pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product)
+        .with_axes(AxisMap::Listed(|call| product_ways(&LINEAR, call)))
+        .with_batching(|batch| product_batch(&LINEAR, batch))
+        .linear(Linearity::Product)
+        .with_flops(|call| product_flops(&LINEAR, call))
+        .with_autocast(Autocast::Half);
 
     /// The general form, which `einsum` and every product's gradient use. A third input is added to the result.
-    pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product).with_attrs(&[
-        ("left", AttrType::Ints),
-        ("right", AttrType::Ints),
-        ("output", AttrType::Ints),
-    ]);
+    pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product)
+        .with_attrs(&[("left", AttrType::Ints), ("right", AttrType::Ints), ("output", AttrType::Ints)])
+        .with_axes(AxisMap::Listed(|call| product_ways(&CONTRACT, call)))
+        .with_batching(|batch| product_batch(&CONTRACT, batch))
+        .linear(Linearity::Product)
+        .with_flops(|call| product_flops(&CONTRACT, call))
+        .with_autocast(Autocast::Half);
 );
 
 impl Tensor {
@@ -177,6 +192,47 @@ fn infer_contract(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
         ensure!(other == size, "label {label} has size {other} on the left, but {size} on the right");
     }
     equation.infer(inputs)
+}
+
+/// Any label may be cut. If it is summed over, the addend must be in terms too.
+fn product_ways(op: &Op, call: &CallSpec) -> Vec<Way> {
+    let Equation { left, right, output } = Equation::of(op, call.input(0), call.input(1), call.attrs);
+    let summed = left.iter().filter(|label| !output.contains(label));
+    let cutting = |label: &i64| {
+        let [left, right, output] = [&left, &right, &output].map(|labels| labels.iter().position(|it| it == label));
+        let mut way = Way::new(&[left, right].map(|axis| axis.map_or(Whole, Cut)), &[output.map_or(Term, Cut)]);
+        way.inputs.extend((2..call.inputs.len()).map(|addend| output.map_or(Term, |axis| call.aligned(addend, axis))));
+        way
+    };
+    output.iter().chain(summed).map(cutting).collect()
+}
+
+/// The batch is one more label.
+fn product_batch(op: &Op, batch: &mut Batch) -> Batched {
+    let example = batch.example;
+    (2..batch.inputs.len()).for_each(|addend| batch.align(addend, example.output().len()));
+    if batch.is_shared(0) && batch.is_shared(1) {
+        let addend = batch.inputs.remove(2);
+        return Ok(Some(vec![batch.run(example.attrs)?.remove(0) + addend]));
+    }
+    let Equation { mut left, mut right, mut output } =
+        Equation::of(op, example.input(0), example.input(1), example.attrs);
+    let is_new = |label: &i64| [&left, &right, &output].iter().all(|labels| !labels.contains(label));
+    let label = (0..).find(is_new).expect("there are fewer axes than labels");
+    for (labels, is_batched) in [(&mut left, batch.batched[0]), (&mut right, batch.batched[1]), (&mut output, true)] {
+        if is_batched {
+            labels.insert(0, label);
+        }
+    }
+    let inputs = batch.inputs.drain(..).map(Input::Owned).collect();
+    run_all(&CONTRACT, inputs, attrs!(left = &*left, right = &*right, output = &*output)).map(Some)
+}
+
+/// Two for each combination of the labels.
+fn product_flops(op: &Op, call: &CallSpec) -> u128 {
+    let Equation { left, right, .. } = Equation::of(op, call.input(0), call.input(1), call.attrs);
+    let only_right = right.iter().zip(call.input(1)).filter(|(label, _)| !left.contains(label));
+    2 * call.inputs[0].numel() as u128 * only_right.map(|(_, &size)| size as u128).product::<u128>()
 }
 
 fn product(call: &mut Call) -> Result<Vec<Tensor>> {

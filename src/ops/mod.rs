@@ -4,6 +4,7 @@ pub(crate) mod args;
 pub(crate) mod arranging;
 pub(crate) mod assertion;
 pub(crate) mod attention;
+pub(crate) mod batching;
 pub(crate) mod binary;
 mod channels;
 pub(crate) mod compare;

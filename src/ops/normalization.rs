@@ -1,8 +1,11 @@
 //! Layer, RMS, group and batch normalisation.
 
+use super::batching::Batched;
 use super::channels::{in_order, inner_len, nearest_order};
 use super::{Operand, same_float};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run, run_all};
+use crate::eager::facts::Share::{Cut, Term, Whole};
+use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
@@ -15,28 +18,56 @@ const GROUPED: &[(&str, AttrType)] = &[("groups", AttrType::Int), EPS[0]];
 
 define_ops!(
     // These take x, the weight and, but for RmsNorm, the bias.
-    pub(crate) static LAYER_NORM: Op = Op::new("LayerNorm", 3..=3, infer_rows, by_float!(rows)).with_attrs(EPS);
+    pub(crate) static LAYER_NORM: Op = Op::new("LayerNorm", 3..=3, infer_rows, by_float!(rows))
+        .with_attrs(EPS)
+        .with_axes(AxisMap::Listed(by_rows))
+        .with_batching(rows_batch)
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static RMS_NORM: Op = Op::new("RmsNorm", 2..=2, infer_rows, by_float!(rows)).with_attrs(EPS);
+    pub(crate) static RMS_NORM: Op = Op::new("RmsNorm", 2..=2, infer_rows, by_float!(rows))
+        .with_attrs(EPS)
+        .with_axes(AxisMap::Listed(by_rows))
+        .with_batching(rows_batch)
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static GROUP_NORM: Op =
-        Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels)).with_attrs(GROUPED);
+    pub(crate) static GROUP_NORM: Op = Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels))
+        .with_attrs(GROUPED)
+        .with_axes(AxisMap::Listed(|call| vec![call.carrying(0, 1), by_channels(call, 1).grouped()]))
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels)).with_attrs(EPS);
+    pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels))
+        .with_attrs(EPS)
+        .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 1)]))
+        .with_autocast(Autocast::Full);
 
     // These take the output's gradient, x and the weight, and return the gradients of x, the weight and a bias.
-    pub(crate) static LAYER_NORM_GRAD: Op =
-        Op::new("LayerNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
+    pub(crate) static LAYER_NORM_GRAD: Op = Op::new("LayerNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad))
+        .with_attrs(EPS)
+        .with_axes(AxisMap::Listed(|call| (0..call.output().len() - 1).map(summing_parameters).collect()))
+        .with_batching(|batch| rows_grad_batch(batch, &LAYER_NORM))
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static RMS_NORM_GRAD: Op =
-        Op::new("RmsNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad)).with_attrs(EPS);
+    pub(crate) static RMS_NORM_GRAD: Op = Op::new("RmsNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad))
+        .with_attrs(EPS)
+        .with_axes(AxisMap::Listed(|call| (0..call.output().len() - 1).map(summing_parameters).collect()))
+        .with_batching(|batch| rows_grad_batch(batch, &RMS_NORM))
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 
     pub(crate) static GROUP_NORM_GRAD: Op =
         Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(channels_grad))
-            .with_attrs(GROUPED);
+            .with_attrs(GROUPED)
+            .with_axes(AxisMap::Listed(|call| vec![summing_parameters(0), by_channels(call, 2).grouped()]))
+            .linear(Linearity::In(0))
+            .with_autocast(Autocast::Full);
 
     pub(crate) static BATCH_NORM_GRAD: Op =
-        Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad)).with_attrs(EPS);
+        Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad))
+            .with_attrs(EPS)
+            .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 2)]))
+            .linear(Linearity::In(0))
+            .with_autocast(Autocast::Full);
 );
 
 impl Tensor {
@@ -152,6 +183,54 @@ fn infer_grad(
 
 fn infer_rows_grad(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     infer_grad(inputs, attrs, infer_rows)
+}
+
+fn by_rows(call: &CallSpec) -> Vec<Way> {
+    (0..call.output().len() - 1).map(|axis| call.carrying(axis, 1)).collect()
+}
+
+/// The inputs after the first `images`, and the outputs after the first, hold a value for each channel.
+fn by_channels(call: &CallSpec, images: usize) -> Way {
+    call.way(&[Cut(1), Cut(usize::from(images > 1)), Cut(0)], &[Cut(1), Cut(0), Cut(0)])
+}
+
+/// For a gradient: each part of an axis adds its term to the gradients of the weight and the bias.
+fn summing_parameters(axis: usize) -> Way {
+    Way::new(&[Cut(axis), Cut(axis), Whole], &[Cut(axis), Term, Term])
+}
+
+/// Where the examples have weights or biases of their own, the op only normalises.
+fn rows_batch(batch: &mut Batch) -> Batched {
+    if !batch.batched[1..].contains(&true) {
+        return batch.run(batch.attrs()).map(Some);
+    }
+    (0..batch.inputs.len()).for_each(|index| batch.align(index, batch.example.output().len()));
+    let given: Vec<_> = batch.inputs.iter().map(Tensor::widened).collect();
+    let scaled = (batch.call)(with_neutral_parameters(&given[0], given.len()), batch.attrs())?.remove(0) * &given[1];
+    let shifted = if let Some(bias) = given.get(2) { scaled + bias } else { scaled };
+    Ok(Some(vec![shifted.into_dtype(batch.output_specs()[0].dtype())]))
+}
+
+/// The op would add up the gradients of the weight and the bias over all the examples, so it gives only that of x.
+fn rows_grad_batch(batch: &mut Batch, forward: &'static Op) -> Batched {
+    let (attrs, rank) = (batch.attrs(), batch.example.output().len());
+    let x = batch.inputs[1].widened();
+    let neutral = with_neutral_parameters(&x, *forward.arity().end());
+    let normalised = run_all(forward, neutral.iter().map(Input::from).collect(), attrs.clone())?.remove(0);
+    batch.give_batch_axis(0);
+    batch.align(2, rank);
+    let (g, rows) = (batch.inputs[0].widened(), Vec::from_iter(1..rank));
+    let inputs = vec![&g * batch.inputs[2].widened(), x.broadcast_to(g.shape()), neutral[1].clone()];
+    let gradients = [(batch.call)(inputs, attrs)?.remove(0), (&g * normalised).sum(&rows), g.sum(&rows)];
+    Ok(Some(gradients.map(|gradient| gradient.into_dtype(batch.output_specs()[0].dtype())).into()))
+}
+
+/// The first `count` of `x`, a weight of ones and a bias of zeros.
+fn with_neutral_parameters(x: &Tensor, count: usize) -> Vec<Tensor> {
+    [x.clone()]
+        .into_iter()
+        .chain([1, 0].iter().take(count - 1).map(|&value| x.per_index(-1, value).into_owned()))
+        .collect()
 }
 
 fn row_norm<'a, T: Element>(call: &Call, x: &'a Tensor, weight: &'a Tensor) -> RowNorm<'a, T> {

@@ -2,7 +2,8 @@
 
 use super::Ints;
 use super::channels::{channels_last, in_order};
-use super::resize::{check_image, resample, with_image_size};
+use super::resize::{by_images, check_image, resample, with_image_size};
+use crate::eager::facts::{AxisMap, Linearity};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::math::Real;
@@ -28,23 +29,32 @@ macro_rules! pool_attrs {
 
 define_ops!(
     /// Returns the maxima and, as i32, the pixel of its image that each came from.
-    pub(crate) static MAX_POOL: Op =
-        Op::new("MaxPool", 1..=1, infer_max, by_float!(max)).with_attrs(pool_attrs!(dilation Ints));
+    pub(crate) static MAX_POOL: Op = Op::new("MaxPool", 1..=1, infer_max, by_float!(max))
+        .with_attrs(pool_attrs!(dilation Ints))
+        .with_axes(AxisMap::Listed(by_images));
 
     /// Takes the maxima's gradient and their pixels, and adds each to its pixel.
     pub(crate) static MAX_POOL_GRAD: Op = Op::new("MaxPoolGrad", 2..=2, infer_max_grad, by_float!(max_grad))
-        .with_attrs(pool_attrs!(dilation Ints, input_size Shape));
+        .with_attrs(pool_attrs!(dilation Ints, input_size Shape))
+        .with_axes(AxisMap::Listed(by_images))
+        .linear(Linearity::Joint);
 
     /// Takes a tensor like the input and the maxima's pixels, and reads it at them.
     pub(crate) static MAX_POOL_GRAD_GRAD: Op =
         Op::new("MaxPoolGradGrad", 2..=2, infer_max_grad_grad, by_float!(max_grad_grad))
-            .with_attrs(pool_attrs!(dilation Ints));
+            .with_attrs(pool_attrs!(dilation Ints))
+            .with_axes(AxisMap::Listed(by_images))
+            .linear(Linearity::Joint);
 
     pub(crate) static AVG_POOL: Op = Op::new("AvgPool", 1..=1, infer_average, by_float!(average))
-        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int));
+        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int))
+        .with_axes(AxisMap::Listed(by_images))
+        .linear(Linearity::Joint);
 
     pub(crate) static AVG_POOL_GRAD: Op = Op::new("AvgPoolGrad", 1..=1, infer_average_grad, by_float!(average))
-        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape));
+        .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape))
+        .with_axes(AxisMap::Listed(by_images))
+        .linear(Linearity::Joint);
 );
 
 /// A pooling window and how it slides. Each size is one integer for all pooled axes, or a list with one for each.

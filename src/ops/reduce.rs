@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use super::args::axis_mask;
 use super::{Axes, Keep, or_refuse, same_float};
+use crate::eager::facts::{Autocast, AxisMap, Linearity};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::fold::fold;
@@ -37,15 +38,29 @@ fn as_step<T, F: Fn(T, T) -> T>(step: F) -> F {
 }
 
 define_ops!(
-    pub(crate) static SUM: Op = Op::new("Sum", 1..=1, infer_arithmetic, SUM_KERNEL).with_attrs(AXES);
+    pub(crate) static SUM: Op = Op::new("Sum", 1..=1, infer_arithmetic, SUM_KERNEL)
+        .with_attrs(AXES)
+        .with_axes(AxisMap::SummingAlong)
+        .linear(Linearity::Joint)
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL).with_attrs(AXES);
+    pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL)
+        .with_attrs(AXES)
+        .with_axes(AxisMap::Along)
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean)).with_attrs(AXES);
+    pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean))
+        .with_attrs(AXES)
+        .with_axes(AxisMap::Along)
+        .with_mean_as_sum(|_| Some(mean_by_sum))
+        .linear(Linearity::Joint)
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL).with_attrs(AXES);
+    pub(crate) static MAX: Op =
+        Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL).with_attrs(AXES).with_axes(AxisMap::Along);
 
-    pub(crate) static MIN: Op = Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL).with_attrs(AXES);
+    pub(crate) static MIN: Op =
+        Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL).with_attrs(AXES).with_axes(AxisMap::Along);
 );
 
 type Kernel = fn(&mut Call) -> Result<Vec<Tensor>>;
@@ -183,6 +198,11 @@ fn mean<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let mut sums = SUM_KERNEL(call)?;
     sums[0].values_mut::<T>().iter_mut().for_each(|sum| *sum /= count);
     Ok(sums)
+}
+
+fn mean_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let x = &inputs[0];
+    Ok(vec![run(&SUM, [x.into()], attrs.clone()) / reduced_count(x.shape(), attrs.ints("axes"))?])
 }
 
 type Fold<'a, T> = &'a dyn Fn(&[T], [usize; 2], &mut [T]);

@@ -3,6 +3,7 @@
 use super::channels::{in_order, inner_len, nearest_order};
 use super::pooling::per_axis;
 use super::{Ints, same_float};
+use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::math::Real;
@@ -17,9 +18,15 @@ const ATTRS: &[(&str, AttrType)] = &[
 ];
 
 define_ops!(
-    pub(crate) static RESIZE: Op = Op::new("Resize", 1..=1, infer, by_float!(resize)).with_attrs(ATTRS.split_at(3).0);
+    pub(crate) static RESIZE: Op = Op::new("Resize", 1..=1, infer, by_float!(resize))
+        .with_attrs(ATTRS.split_at(3).0)
+        .with_axes(AxisMap::Listed(by_images))
+        .linear(Linearity::Joint);
 
-    pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize)).with_attrs(ATTRS);
+    pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize))
+        .with_attrs(ATTRS)
+        .with_axes(AxisMap::Listed(by_images))
+        .linear(Linearity::Joint);
 );
 
 /// How [`Tensor::resize`] finds each new value. These are the modes of PyTorch's `interpolate`, with no antialiasing.
@@ -106,6 +113,11 @@ pub(super) fn with_image_size(x: &Spec, size: &[usize]) -> Result<Spec> {
     ensure!(size.len() < x.rank(), "the size {size:?} leaves no axis for channels");
     let resized = x.with_shape([&x.shape()[..x.rank() - size.len()], size].concat());
     resized.byte_size().map(|_| resized)
+}
+
+/// The first axis holds the images or, if there is no batch, the channels. Neither mix.
+pub(super) fn by_images(call: &CallSpec) -> Vec<Way> {
+    vec![call.carrying(0, 2)]
 }
 
 fn filter(attrs: &Attrs) -> Result<Filter> {

@@ -3,6 +3,7 @@
 use super::args::lines_along;
 use super::reduce::counting_bools;
 use super::{AXIS, same_float};
+use crate::eager::facts::{Autocast, AxisMap, Linearity};
 use crate::eager::{Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
@@ -13,14 +14,25 @@ const GRAIN: usize = 16 << 10;
 
 define_ops!(
     pub(crate) static CUMSUM: Op =
-        Op::new("CumSum", 1..=1, infer_scan, |call| running(call, |a, b| a + b, i64::wrapping_add)).with_attrs(AXIS);
+        Op::new("CumSum", 1..=1, infer_scan, |call| running(call, |a, b| a + b, i64::wrapping_add))
+            .with_attrs(AXIS)
+            .with_axes(AxisMap::Along)
+            .linear(Linearity::Joint)
+            .with_autocast(Autocast::Full);
 
     pub(crate) static CUMPROD: Op =
-        Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul)).with_attrs(AXIS);
+        Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul))
+            .with_attrs(AXIS)
+            .with_axes(AxisMap::Along)
+            .with_autocast(Autocast::Full);
 
     /// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
     /// division, so zeros need no special case at any order.
-    pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_recurrence, recurrence).with_attrs(AXIS);
+    pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_recurrence, recurrence)
+        .with_attrs(AXIS)
+        .with_axes(AxisMap::Along)
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 );
 
 impl Tensor {

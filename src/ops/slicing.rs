@@ -1,9 +1,11 @@
 //! Cutting tensors into parts, and joining them.
 
 use super::args::axis_index;
+use super::batching::Batched;
 use super::binary::ADD;
 use super::{Ints, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, refuse, run, run_all};
+use crate::eager::facts::{AxisMap, CallSpec, Linearity, View, Way};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, refuse, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::join::join;
 use crate::tensor::layout::Strides;
@@ -14,21 +16,39 @@ pub(crate) const RANGES: &[(&str, AttrType)] =
     &[("starts", AttrType::Ints), ("stops", AttrType::Ints), ("steps", AttrType::Ints)];
 
 define_ops!(
-    pub(crate) static SLICE: Op = Op::new("Slice", 1..=1, infer_slice, slice).with_attrs(RANGES);
+    pub(crate) static SLICE: Op = Op::new("Slice", 1..=1, infer_slice, slice)
+        .with_attrs(RANGES)
+        .with_axes(AxisMap::Listed(slice_ways))
+        .with_batching(slice_batch)
+        .linear(Linearity::Joint)
+        .with_view(View::AsARule(part_layout));
 
     /// Adds its second input into a slice of its first.
-    pub(crate) static SLICE_ADD: Op =
-        Op::new("SliceAdd", 2..=2, infer_slice_update, |call| update_slice(call, true)).with_attrs(RANGES);
+    pub(crate) static SLICE_ADD: Op = Op::new("SliceAdd", 2..=2, infer_slice_update, |call| update_slice(call, true))
+        .with_attrs(RANGES)
+        .with_axes(AxisMap::Listed(slice_ways))
+        .with_batching(slice_batch)
+        .linear(Linearity::AddsToFirst);
 
     /// Its first input, with a slice replaced by its second.
     pub(crate) static SLICE_ASSIGN: Op =
-        Op::new("SliceAssign", 2..=2, infer_slice_update, |call| update_slice(call, false)).with_attrs(RANGES);
+        Op::new("SliceAssign", 2..=2, infer_slice_update, |call| update_slice(call, false))
+            .with_attrs(RANGES)
+            .with_axes(AxisMap::Listed(slice_ways))
+            .with_batching(slice_batch)
+            .linear(Linearity::Joint);
 
-    pub(crate) static SPLIT: Op =
-        Op::new("Split", 1..=1, infer_split, split).with_attrs(&[("sizes", AttrType::Ints), ("axis", AttrType::Int)]);
+    pub(crate) static SPLIT: Op = Op::new("Split", 1..=1, infer_split, split)
+        .with_attrs(&[("sizes", AttrType::Ints), ("axis", AttrType::Int)])
+        .with_axes(AxisMap::Along)
+        .linear(Linearity::Joint)
+        .with_view(View::AsARule(part_layout));
 
-    pub(crate) static CONCAT: Op =
-        Op::new("Concat", 1..=usize::MAX, infer_concat, concat).with_attrs(&[("axis", AttrType::Int)]);
+    pub(crate) static CONCAT: Op = Op::new("Concat", 1..=usize::MAX, infer_concat, concat)
+        .with_attrs(&[("axis", AttrType::Int)])
+        .with_axes(AxisMap::Along)
+        .linear(Linearity::Joint)
+        .only_copying();
 );
 
 impl Tensor {
@@ -136,6 +156,24 @@ fn update_slice(call: &mut Call, adds: bool) -> Result<Vec<Tensor>> {
     };
     total.write_view(&window.shape, strides, offset, &values, add);
     Ok(vec![total])
+}
+
+/// Along the axes that the slice takes whole and in order.
+fn slice_ways(call: &CallSpec) -> Vec<Way> {
+    let (whole, part) = (call.input(0), call.inputs.get(1).map_or(call.output(), |values| values.shape()));
+    let is_forward = |axis| call.attrs.ints("steps").get(axis).is_none_or(|&step| step == 1);
+    let carried = (0..whole.len()).filter(|&axis| part[axis] == whole[axis] && is_forward(axis));
+    carried.map(|axis| call.carrying(axis, 2)).collect()
+}
+
+fn slice_batch(batch: &mut Batch) -> Batched {
+    let after = |first, name| [&[first], batch.attrs().ints(name)].concat();
+    let attrs = attrs!(starts = after(0, "starts"), stops = after(i64::MAX, "stops"), steps = after(1, "steps"));
+    batch.run_leading(&attrs)
+}
+
+fn part_layout(call: &CallSpec, is_contiguous: bool) -> Option<bool> {
+    Some(is_contiguous && call.input(0).get(1..) == call.output().get(1..))
 }
 
 fn resized(spec: &Spec, axis: usize, size: usize) -> Spec {

@@ -1,6 +1,7 @@
 //! Softmax and its logarithm. The ops work on the last axis, to which the methods move theirs.
 
 use super::same_float;
+use crate::eager::facts::{Autocast, AxisMap, Linearity};
 use crate::eager::{Attrs, Call, Op, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
@@ -8,14 +9,25 @@ use crate::kernels::rows::softmax as kernel;
 use crate::tensor::{Element, Spec, Tensor};
 
 define_ops!(
-    pub(crate) static SOFTMAX: Op = Op::new("Softmax", 1..=1, infer, by_float!(forward));
+    pub(crate) static SOFTMAX: Op = Op::new("Softmax", 1..=1, infer, by_float!(forward))
+        .with_axes(AxisMap::Leading(1))
+        .with_symmetric_jacobian()
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static LOG_SOFTMAX: Op = Op::new("LogSoftmax", 1..=1, infer, by_float!(forward));
+    pub(crate) static LOG_SOFTMAX: Op = Op::new("LogSoftmax", 1..=1, infer, by_float!(forward))
+        .with_axes(AxisMap::Leading(1))
+        .with_autocast(Autocast::Full);
 
     // These take the gradient of the output, and the output.
-    pub(crate) static SOFTMAX_GRAD: Op = Op::new("SoftmaxGrad", 2..=2, infer, by_float!(backward));
+    pub(crate) static SOFTMAX_GRAD: Op = Op::new("SoftmaxGrad", 2..=2, infer, by_float!(backward))
+        .with_axes(AxisMap::Leading(1))
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 
-    pub(crate) static LOG_SOFTMAX_GRAD: Op = Op::new("LogSoftmaxGrad", 2..=2, infer, by_float!(backward));
+    pub(crate) static LOG_SOFTMAX_GRAD: Op = Op::new("LogSoftmaxGrad", 2..=2, infer, by_float!(backward))
+        .with_axes(AxisMap::Leading(1))
+        .linear(Linearity::In(0))
+        .with_autocast(Autocast::Full);
 );
 
 impl Tensor {

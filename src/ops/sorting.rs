@@ -3,6 +3,7 @@
 use super::args::lines_along;
 use super::reduce::reduced_shape;
 use super::{AXIS, or_refuse};
+use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
@@ -12,16 +13,16 @@ use crate::tensor::{DType, Element, Shape, Spec, Tensor};
 const GRAIN: usize = 8 << 10;
 
 define_ops!(
-    pub(crate) static ARGMAX: Op = Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>).with_attrs(AXIS);
+    pub(crate) static ARGMAX: Op =
+        Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>).with_attrs(AXIS).with_axes(AxisMap::Along);
 
-    pub(crate) static ARGMIN: Op = Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>).with_attrs(AXIS);
+    pub(crate) static ARGMIN: Op =
+        Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>).with_attrs(AXIS).with_axes(AxisMap::Along);
 
     /// The positions of the first `count` elements in sorted order.
-    pub(crate) static ARGSORT: Op = Op::new("ArgSort", 1..=1, infer_argsort, argsort).with_attrs(&[
-        ("axis", AttrType::Int),
-        ("descending", AttrType::Bool),
-        ("count", AttrType::Int),
-    ]);
+    pub(crate) static ARGSORT: Op = Op::new("ArgSort", 1..=1, infer_argsort, argsort)
+        .with_attrs(&[("axis", AttrType::Int), ("descending", AttrType::Bool), ("count", AttrType::Int)])
+        .with_axes(AxisMap::Along);
 );
 
 impl Tensor {

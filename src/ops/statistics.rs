@@ -2,19 +2,22 @@
 
 use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count};
 use super::{Axes, Keep, or_refuse, same_float};
+use crate::eager::facts::{Autocast, AxisMap};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
 define_ops!(
     pub(crate) static LOGSUMEXP: Op =
-        Op::new("LogSumExp", 1..=1, infer_float_reduction, |call| call.widened(logsumexp)).with_attrs(AXES);
+        Op::new("LogSumExp", 1..=1, infer_float_reduction, |call| call.widened(logsumexp))
+            .with_attrs(AXES)
+            .with_axes(AxisMap::Along)
+            .with_autocast(Autocast::Full);
 
-    pub(crate) static NORM: Op = Op::new("Norm", 1..=1, infer_norm, |call| call.widened(norm)).with_attrs(&[
-        ("axes", AttrType::Ints),
-        ("keep", AttrType::Bool),
-        ("p", AttrType::Float),
-    ]);
+    pub(crate) static NORM: Op = Op::new("Norm", 1..=1, infer_norm, |call| call.widened(norm))
+        .with_attrs(&[("axes", AttrType::Ints), ("keep", AttrType::Bool), ("p", AttrType::Float)])
+        .with_axes(AxisMap::Along)
+        .with_autocast(Autocast::Full);
 );
 
 impl Tensor {

@@ -1,11 +1,13 @@
 //! Elementwise functions of one tensor.
 
 use super::elementwise::{elementwise, wide};
+use crate::eager::facts::{Autocast, Identity, Linearity};
 use crate::kernels::math::{self, Real};
 
 elementwise! {
     /// `-x`.
-    NEG "Neg" neg(x) cheap: -x, integers: x.wrapping_neg();
+    NEG "Neg" neg(x) cheap: -x, integers: x.wrapping_neg()
+        => .linear(Linearity::Joint).with_identities(&[Identity::Involution]);
     /// The absolute value. Its gradient at 0 is 0.
     ABS "Abs" abs(x) cheap: x.abs(), integers: wide(x).wrapping_abs() as T;
     /// -1, 0 or 1, and NaN for NaN.
@@ -13,27 +15,35 @@ elementwise! {
     /// `x²`.
     SQUARE "Square" square(x) cheap: x * x, integers: x.wrapping_mul(x);
     /// `1 / x`.
-    RECIP "Recip" recip(x) cheap: 1.0 / x;
+    RECIP "Recip" recip(x) cheap: 1.0 / x
+        => .with_autocast(Autocast::Full);
     /// The square root.
     SQRT "Sqrt" sqrt(x) costly: x.sqrt();
     /// `1 / sqrt(x)`.
-    RSQRT "Rsqrt" rsqrt(x) costly: 1.0 / x.sqrt();
+    RSQRT "Rsqrt" rsqrt(x) costly: 1.0 / x.sqrt()
+        => .with_autocast(Autocast::Full);
     /// `eˣ`.
-    EXP "Exp" exp(x) costly: math::exp(x);
+    EXP "Exp" exp(x) costly: math::exp(x)
+        => .with_autocast(Autocast::Full);
     /// `eˣ - 1`, accurate near 0.
-    EXPM1 "Expm1" expm1(x) costly: math::expm1(x);
+    EXPM1 "Expm1" expm1(x) costly: math::expm1(x)
+        => .with_autocast(Autocast::Full);
     /// The natural logarithm.
-    LOG "Log" log(x) costly: math::ln(x);
+    LOG "Log" log(x) costly: math::ln(x)
+        => .with_autocast(Autocast::Full);
     /// `log(1 + x)`, accurate near 0.
-    LOG1P "Log1p" log1p(x) costly: math::log1p(x);
+    LOG1P "Log1p" log1p(x) costly: math::log1p(x)
+        => .with_autocast(Autocast::Full);
     /// The logarithm to base 2, exact at powers of 2.
-    LOG2 "Log2" log2(x) slow: x.log2();
+    LOG2 "Log2" log2(x) slow: x.log2()
+        => .with_autocast(Autocast::Full);
     /// The sine.
     SIN "Sin" sin(x) slow: math::sin(x);
     /// The cosine.
     COS "Cos" cos(x) slow: math::cos(x);
     /// The tangent.
-    TAN "Tan" tan(x) slow: x.tan();
+    TAN "Tan" tan(x) slow: x.tan()
+        => .with_autocast(Autocast::Full);
     /// The inverse sine.
     ASIN "Asin" asin(x) slow: x.asin();
     /// The inverse cosine.
@@ -41,9 +51,11 @@ elementwise! {
     /// The inverse tangent.
     ATAN "Atan" atan(x) slow: x.atan();
     /// The hyperbolic sine.
-    SINH "Sinh" sinh(x) slow: x.sinh();
+    SINH "Sinh" sinh(x) slow: x.sinh()
+        => .with_autocast(Autocast::Full);
     /// The hyperbolic cosine.
-    COSH "Cosh" cosh(x) slow: x.cosh();
+    COSH "Cosh" cosh(x) slow: x.cosh()
+        => .with_autocast(Autocast::Full);
     /// The hyperbolic tangent.
     TANH "Tanh" tanh(x) costly: math::tanh(x);
     /// The inverse hyperbolic sine.
@@ -57,9 +69,11 @@ elementwise! {
     /// `1 - erf(x)`, accurate for large `x`.
     ERFC "Erfc" erfc(x) costly: math::erfc(x);
     /// The logarithm of the gamma function's absolute value.
-    LGAMMA "Lgamma" lgamma(x) slow: math::lgamma(x);
+    LGAMMA "Lgamma" lgamma(x) slow: math::lgamma(x)
+        => .with_autocast(Autocast::Full);
     /// The derivative of [`lgamma`](Self::lgamma).
-    DIGAMMA "Digamma" digamma(x) slow: math::digamma(x);
+    DIGAMMA "Digamma" digamma(x) slow: math::digamma(x)
+        => .with_autocast(Autocast::Full);
     /// Rounds down. Its gradient is 0.
     FLOOR "Floor" floor(x) cheap: x.floor(), integers: x;
     /// Rounds up. Its gradient is 0.

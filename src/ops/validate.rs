@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use super::batching::Batched;
 use super::{Ints, Operand, identity, like_input, same_dtype};
-use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, try_run};
+use crate::eager::facts::{AxisMap, View, tangent_of_first};
+use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Op, attrs, define_ops, try_run};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
@@ -12,19 +14,35 @@ use crate::tensor::{DType, Element, Spec, Tensor, layout};
 const LABEL: (&str, AttrType) = ("label", AttrType::String);
 
 define_ops!(
-    pub(crate) static CHECK_NUMERICS: Op =
-        Op::new("CheckNumerics", 1..=1, like_input, check_numerics).with_attrs(&[LABEL]).with_effect(Effect::Checks);
+    pub(crate) static CHECK_NUMERICS: Op = Op::new("CheckNumerics", 1..=1, like_input, check_numerics)
+        .with_attrs(&[LABEL])
+        .with_effect(Effect::Checks)
+        .with_axes(AxisMap::Leading(0))
+        .with_tangent(checked_tangent)
+        .with_view(View::WHOLE);
 
-    pub(crate) static CHECK_SHAPE: Op =
-        Op::new("CheckShape", 1..=1, infer_shape, identity).with_attrs(&[LABEL, ("shape", AttrType::Ints)]).portable();
+    pub(crate) static CHECK_SHAPE: Op = Op::new("CheckShape", 1..=1, infer_shape, identity)
+        .with_attrs(&[LABEL, ("shape", AttrType::Ints)])
+        .portable()
+        .with_axes(AxisMap::Indivisible)
+        .with_batching(check_shape_batch)
+        .with_tangent(tangent_of_first)
+        .with_view(View::WHOLE);
 
     pub(crate) static CHECK_RANGE: Op = Op::new("CheckRange", 1..=1, infer_range, check_range)
         .with_attrs(&[LABEL, ("min", AttrType::Float), ("max", AttrType::Float)])
-        .with_effect(Effect::Checks);
+        .with_effect(Effect::Checks)
+        .with_axes(AxisMap::Leading(0))
+        .with_tangent(tangent_of_first)
+        .with_view(View::WHOLE);
 
     pub(crate) static CHECK_CLOSE: Op = Op::new("CheckClose", 2..=2, infer_close, check_close)
         .with_attrs(&[LABEL, ("relative", AttrType::Float), ("absolute", AttrType::Float)])
-        .with_effect(Effect::Checks);
+        .with_effect(Effect::Checks)
+        .with_axes(AxisMap::Broadcasting(0))
+        .with_batching(check_close_batch)
+        .with_tangent(tangent_of_first)
+        .with_view(View::WHOLE);
 );
 
 impl Tensor {
@@ -86,6 +104,21 @@ fn infer_shape(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
         shape.len() == wanted.len() && shape.iter().zip(wanted).all(|(&size, &it)| it == -1 || it == size as i64);
     ensure!(fits, "`{}` has shape {shape:?}, but should have {wanted:?}", attrs.string("label"));
     like_input(inputs, attrs)
+}
+
+fn check_shape_batch(batch: &mut Batch) -> Batched {
+    batch.run_leading(&batch.attrs().clone().with("shape", [&[-1], batch.attrs().ints("shape")].concat()))
+}
+
+/// Only the expected values broadcast.
+fn check_close_batch(batch: &mut Batch) -> Batched {
+    batch.give_batch_axis(0);
+    Ok(None)
+}
+
+fn checked_tangent(call: &Forward) -> Result<Vec<Option<Tensor>>> {
+    let label = format!("tangent of {}", call.attrs().string("label"));
+    call.tangents().iter().flatten().map(|tangent| tangent.check_numerics(&label).map(Some)).collect()
 }
 
 fn infer_range(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

@@ -1,30 +1,69 @@
 //! The same elements in another shape, order or dtype.
 
 use super::args::{axis_index, axis_mask};
+use super::batching::Batched;
 use super::{Ints, identity, like_input};
+use crate::eager::facts::Share::Cut;
+use crate::eager::facts::{AxisMap, CallSpec, Identity, Linearity, View, Way, tangent_of_first};
 use crate::eager::pointwise::allocate_like_inputs;
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, refuse, run, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, refuse, run, try_run};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::tensor::{DType, Shape, Spec, Tensor, layout};
 
 define_ops!(
-    pub(crate) static RESHAPE: Op =
-        Op::new("Reshape", 1..=1, infer_reshape, reshape).with_attrs(&[("shape", AttrType::Ints)]);
+    pub(crate) static RESHAPE: Op = Op::new("Reshape", 1..=1, infer_reshape, reshape)
+        .with_attrs(&[("shape", AttrType::Ints)])
+        .with_axes(AxisMap::Listed(reshape_ways))
+        .with_shape_in("shape")
+        .with_batching(reshape_batch)
+        .linear(Linearity::Joint)
+        .with_view(View::AsARule(reshape_layout))
+        .only_copying()
+        .with_identities(&[Identity::Composes(|_, second| second.clone()), Identity::SameIfAlike]);
 
-    pub(crate) static PERMUTE: Op =
-        Op::new("Permute", 1..=1, infer_permute, permute).with_attrs(&[("axes", AttrType::Ints)]);
+    pub(crate) static PERMUTE: Op = Op::new("Permute", 1..=1, infer_permute, permute)
+        .with_attrs(&[("axes", AttrType::Ints)])
+        .with_axes(AxisMap::Listed(permute_ways))
+        .with_batching(permute_batch)
+        .linear(Linearity::Joint)
+        .with_view(View::STRIDED)
+        .with_identities(&[Identity::Composes(permuted_twice), Identity::SameIf(keeps_order)]);
 
-    pub(crate) static BROADCAST_TO: Op =
-        Op::new("BroadcastTo", 1..=1, infer_broadcast, broadcast).with_attrs(&[("shape", AttrType::Shape)]);
+    pub(crate) static BROADCAST_TO: Op = Op::new("BroadcastTo", 1..=1, infer_broadcast, broadcast)
+        .with_attrs(&[("shape", AttrType::Shape)])
+        .with_axes(AxisMap::Broadcasting(0))
+        .with_shape_in("shape")
+        .linear(Linearity::Joint)
+        .with_view(View::AsARule(|call, is_contiguous| Some(is_contiguous && call.input(0) == call.output())))
+        .with_identities(&[Identity::SameIfAlike, Identity::Broadcasts]);
 
-    pub(crate) static FLIP: Op = Op::new("Flip", 1..=1, infer_flip, flip).with_attrs(&[("axes", AttrType::Ints)]);
+    pub(crate) static FLIP: Op = Op::new("Flip", 1..=1, infer_flip, flip)
+        .with_attrs(&[("axes", AttrType::Ints)])
+        .with_axes(AxisMap::Along)
+        .linear(Linearity::Joint)
+        .with_view(View::STRIDED);
 
     pub(crate) static CONTIGUOUS: Op =
-        Op::new("Contiguous", 1..=1, like_input, |call| Ok(vec![call.input(0).row_major()?.into_owned()]));
+        Op::new("Contiguous", 1..=1, like_input, |call| Ok(vec![call.input(0).row_major()?.into_owned()]))
+            .with_axes(AxisMap::Leading(0))
+            .linear(Linearity::Joint)
+            .with_tangent(tangent_of_first)
+            .with_view(View::ByChance(|_, is_contiguous| is_contiguous.then_some(true)))
+            .only_copying();
 
-    pub(crate) static CAST: Op = Op::new("Cast", 1..=1, infer_cast, cast).with_attrs(&[("dtype", AttrType::DType)]);
+    pub(crate) static CAST: Op = Op::new("Cast", 1..=1, infer_cast, cast)
+        .with_attrs(&[("dtype", AttrType::DType)])
+        .with_axes(AxisMap::Leading(0))
+        .linear(Linearity::Joint)
+        .with_element_loop(Tensor::conversion)
+        .with_view(View::ByChance(|call, is_contiguous| (*call.inputs[0] == call.outputs[0]).then_some(is_contiguous)))
+        .with_identities(&[Identity::SameIfAlike]);
 
-    pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity).making_constants();
+    pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity)
+        .making_constants()
+        .with_axes(AxisMap::Leading(0))
+        .with_view(View::WHOLE)
+        .with_identities(&[Identity::SameIfAlike]);
 );
 
 impl Tensor {
@@ -168,6 +207,25 @@ fn reshape(call: &mut Call) -> Result<Vec<Tensor>> {
     }])
 }
 
+/// Two axes with as many elements outside them cut the elements alike.
+fn reshape_ways(call: &CallSpec) -> Vec<Way> {
+    let outside = |shape: &[usize], axis: usize| shape[..axis].iter().product::<usize>();
+    let (from, to) = (call.input(0), call.output());
+    let pairs = (0..to.len()).flat_map(|new| (0..from.len()).map(move |old| (old, new)));
+    let alike = pairs.filter(|&(old, new)| outside(from, old) == outside(to, new));
+    alike.map(|(old, new)| Way::new(&[Cut(old)], &[Cut(new)])).collect()
+}
+
+fn reshape_batch(batch: &mut Batch) -> Batched {
+    batch.run_leading(&RESHAPE.attrs_for_shape(batch.attrs(), &batch.of_each(batch.example.output())))
+}
+
+fn reshape_layout(call: &CallSpec, is_contiguous: bool) -> Option<bool> {
+    let is_long = |size: &&usize| **size != 1;
+    let keeps_long_axes = call.input(0).iter().filter(is_long).eq(call.output().iter().filter(is_long));
+    (is_contiguous || keeps_long_axes).then_some(is_contiguous)
+}
+
 pub(crate) fn permutation(attrs: &Attrs, rank: usize) -> Result<Shape> {
     let axes = attrs.ints("axes");
     ensure!(axes.len() == rank, "the axes {axes:?} must name each of the {rank} once");
@@ -182,6 +240,30 @@ fn infer_permute(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 
 fn permute(call: &mut Call) -> Result<Vec<Tensor>> {
     Ok(vec![call.input(0).permuted(&permutation(call.attrs, call.input(0).rank())?)])
+}
+
+/// [`permutation`] for attributes that inference has accepted.
+fn order(attrs: &Attrs) -> Vec<i64> {
+    let axes = attrs.ints("axes");
+    axes.iter().map(|axis| axis.rem_euclid(axes.len() as i64)).collect()
+}
+
+fn permute_ways(call: &CallSpec) -> Vec<Way> {
+    order(call.attrs).iter().enumerate().map(|(to, &from)| Way::new(&[Cut(from as usize)], &[Cut(to)])).collect()
+}
+
+fn permute_batch(batch: &mut Batch) -> Batched {
+    let axes: Vec<_> = [0].into_iter().chain(order(batch.attrs()).iter().map(|axis| axis + 1)).collect();
+    batch.run_leading(&attrs!(axes = axes))
+}
+
+fn permuted_twice(first: &Attrs, second: &Attrs) -> Attrs {
+    let first = order(first);
+    attrs!(axes = order(second).iter().map(|&axis| first[axis as usize]).collect::<Vec<_>>())
+}
+
+fn keeps_order(attrs: &Attrs) -> bool {
+    order(attrs).is_sorted()
 }
 
 fn infer_broadcast(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

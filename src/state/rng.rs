@@ -1,24 +1,31 @@
 //! Random numbers. One stateful op takes the next stream from a generator; pure ops turn a stream into values.
+//!
+//! The pure ops also take many streams, as `[.., 2]`, and then stack what each would give.
 
 use super::Variable;
 use super::variable::{Kind, VariableCell};
+use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, run};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::kernels::random;
-use crate::tensor::{DType, Spec, Tensor};
+use crate::tensor::{DType, Element, Spec, Tensor};
 
 const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", AttrType::DType)];
 
 define_ops!(
-    pub(crate) static NEXT_STREAM: Op =
-        Op::new("NextStream", 1..=1, infer_stream, next_stream).with_effect(Effect::Updates);
+    pub(crate) static NEXT_STREAM: Op = Op::new("NextStream", 1..=1, infer_stream, next_stream)
+        .with_effect(Effect::Updates)
+        .with_axes(AxisMap::Indivisible);
 
-    pub(crate) static RANDOM_BITS: Op =
-        Op::new("RandomBits", 1..=1, infer_bits, bits).with_attrs(&[("shape", AttrType::Shape)]);
+    pub(crate) static RANDOM_BITS: Op = Op::new("RandomBits", 1..=1, infer_bits, bits)
+        .with_attrs(&[("shape", AttrType::Shape)])
+        .with_axes(AxisMap::Leading(1));
 
-    pub(crate) static RANDOM_UNIFORM: Op = Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT);
+    pub(crate) static RANDOM_UNIFORM: Op =
+        Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT).with_axes(AxisMap::Leading(1));
 
-    pub(crate) static RANDOM_NORMAL: Op = Op::new("RandomNormal", 1..=1, infer_floats, normal).with_attrs(OUTPUT);
+    pub(crate) static RANDOM_NORMAL: Op =
+        Op::new("RandomNormal", 1..=1, infer_floats, normal).with_attrs(OUTPUT).with_axes(AxisMap::Leading(1));
 );
 
 /// A seeded random generator. Clones share its state.
@@ -82,14 +89,27 @@ impl Rng {
     }
 }
 
-pub(crate) fn infer_stream(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
+fn infer_stream(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
     let stream = Spec::new([2], DType::I64);
     ensure!(*inputs[0] == stream, "a random stream must be {stream}");
     Ok(vec![stream])
 }
 
+/// The axes of a tensor of streams that say how many there are.
+pub(crate) fn stream_axes(streams: &Spec) -> Result<&[usize]> {
+    match (streams.shape(), streams.dtype()) {
+        ([axes @ .., 2], DType::I64) => Ok(axes),
+        _ => Err(error!(InvalidArgument, "a random stream must be i64[2]")),
+    }
+}
+
+/// The output of a pure random op that draws its attribute `shape` from each stream.
+pub(crate) fn infer_draws(streams: &Spec, attrs: &Attrs, dtype: DType) -> Result<Vec<Spec>> {
+    Ok(vec![Spec::new([stream_axes(streams)?, attrs.shape("shape")].concat(), dtype)])
+}
+
 /// The key and draw number in a stream tensor.
-pub(crate) fn stream_of(tensor: &Tensor) -> [u64; 2] {
+fn stream_of(tensor: &Tensor) -> [u64; 2] {
     let words = tensor.to_vec::<i64>();
     [words[0] as u64, words[1] as u64]
 }
@@ -101,23 +121,34 @@ fn next_stream(call: &mut Call) -> Result<Vec<Tensor>> {
 }
 
 fn infer_bits(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    infer_stream(inputs, attrs)?;
-    Ok(vec![Spec::new(attrs.shape("shape"), DType::I64)])
+    infer_draws(inputs[0], attrs, DType::I64)
 }
 
 fn infer_floats(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    infer_stream(inputs, attrs)?;
     ensure!(attrs.dtype("dtype").is_float(), "it makes floats, not {}", attrs.dtype("dtype"));
-    Ok(vec![Spec::new(attrs.shape("shape"), attrs.dtype("dtype"))])
+    infer_draws(inputs[0], attrs, attrs.dtype("dtype"))
 }
 
-/// The output of a pure random op, with `N` elements made from each block of bits.
-pub(crate) fn generate<T: crate::Element, const N: usize>(
+/// A tensor of the output's shape, with `N` elements made from each block of a stream's bits.
+pub(crate) fn draws<T: Element, const N: usize>(
+    call: &Call,
+    convert: impl Fn([u32; 4]) -> [T; N] + Sync,
+) -> Result<Tensor> {
+    let words = call.input(0).to_vec::<i64>();
+    Tensor::build(call.outputs[0].shape(), |out| {
+        let each = (out.len() / (words.len() / 2).max(1)).max(1);
+        for (out, stream) in out.chunks_exact_mut(each).zip(words.chunks_exact(2)) {
+            random::fill(out, [stream[0] as u64, stream[1] as u64], &convert);
+        }
+    })
+}
+
+/// The output of a pure random op: its [`draws`], in the output's dtype.
+pub(crate) fn generate<T: Element, const N: usize>(
     call: &Call,
     convert: impl Fn([u32; 4]) -> [T; N] + Sync,
 ) -> Result<Vec<Tensor>> {
-    let values = Tensor::build(call.outputs[0].shape(), |out| random::fill(out, stream_of(call.input(0)), convert))?;
-    Ok(vec![values.in_dtype(call.outputs[0].dtype())?.into_owned()])
+    Ok(vec![draws(call, convert)?.in_dtype(call.outputs[0].dtype())?.into_owned()])
 }
 
 fn bits(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -3,24 +3,27 @@
 use std::ops::Range;
 
 use super::Rng;
-use super::rng::{generate, infer_stream, stream_of};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
+use super::rng::{draws, generate, infer_draws, stream_axes};
+use crate::eager::facts::AxisMap;
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::random;
+use crate::ops::batching::Batched;
 use crate::ops::{Operand, same_float};
 use crate::tensor::{DType, Spec, Tensor, layout};
 
 define_ops!(
-    pub(crate) static RANDOM_INTEGERS: Op = Op::new("RandomIntegers", 1..=1, infer_integers, integers).with_attrs(&[
-        ("shape", AttrType::Shape),
-        ("low", AttrType::Int),
-        ("high", AttrType::Int),
-    ]);
+    pub(crate) static RANDOM_INTEGERS: Op = Op::new("RandomIntegers", 1..=1, infer_integers, integers)
+        .with_attrs(&[("shape", AttrType::Shape), ("low", AttrType::Int), ("high", AttrType::Int)])
+        .with_axes(AxisMap::Leading(1));
 
-    pub(crate) static RANDOM_BERNOULLI: Op =
-        Op::new("RandomBernoulli", 2..=2, infer_bernoulli, bernoulli).with_attrs(&[("shape", AttrType::Shape)]);
+    pub(crate) static RANDOM_BERNOULLI: Op = Op::new("RandomBernoulli", 2..=2, infer_bernoulli, bernoulli)
+        .with_attrs(&[("shape", AttrType::Shape)])
+        .with_axes(AxisMap::Indivisible)
+        .with_batching(bernoulli_batch);
 
-    pub(crate) static RANDOM_CATEGORICAL: Op = Op::new("RandomCategorical", 2..=2, infer_categorical, categorical);
+    pub(crate) static RANDOM_CATEGORICAL: Op =
+        Op::new("RandomCategorical", 2..=2, infer_categorical, categorical).with_axes(AxisMap::Leading(1));
 );
 
 impl Rng {
@@ -70,10 +73,9 @@ impl Rng {
 }
 
 fn infer_integers(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    infer_stream(inputs, attrs)?;
     let range = attrs.int("low")..attrs.int("high");
     ensure!(!range.is_empty(), "the range {range:?} is empty");
-    Ok(vec![Spec::new(attrs.shape("shape"), DType::I64)])
+    infer_draws(inputs[0], attrs, DType::I64)
 }
 
 fn integers(call: &mut Call) -> Result<Vec<Tensor>> {
@@ -88,16 +90,22 @@ fn integers(call: &mut Call) -> Result<Vec<Tensor>> {
 
 /// An f64 in [0, 1) for each element of the output.
 fn uniform_draws(call: &Call) -> Result<Tensor> {
-    Tensor::build(call.outputs[0].shape(), |out| random::fill(out, stream_of(call.input(0)), random::uniform_f64))
+    draws(call, random::uniform_f64)
 }
 
 fn infer_bernoulli(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    infer_stream(inputs, attrs)?;
     same_float(&inputs[1..])?;
-    let shape = attrs.shape("shape");
+    let outputs = infer_draws(inputs[0], attrs, DType::Bool)?;
+    let shape = outputs[0].shape();
     let fits = layout::broadcast_shapes(inputs[1].shape(), shape).is_ok_and(|both| *both == *shape);
     ensure!(fits, "the probabilities do not broadcast to {shape:?}");
-    Ok(vec![Spec::new(shape, DType::Bool)])
+    Ok(outputs)
+}
+
+fn bernoulli_batch(batch: &mut Batch) -> Batched {
+    batch.give_batch_axis(0);
+    batch.align(1, batch.example.output().len());
+    batch.run(batch.attrs()).map(Some)
 }
 
 fn bernoulli(call: &mut Call) -> Result<Vec<Tensor>> {
@@ -108,11 +116,14 @@ fn bernoulli(call: &mut Call) -> Result<Vec<Tensor>> {
     }
 }
 
-fn infer_categorical(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    infer_stream(inputs, attrs)?;
+fn infer_categorical(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
     same_float(&inputs[1..])?;
     match inputs[1].shape() {
-        [rows @ .., 1..=usize::MAX] => Ok(vec![Spec::new(rows, DType::I64)]),
+        [rows @ .., 1..=usize::MAX] => {
+            let streams = stream_axes(inputs[0])?;
+            ensure!(rows.starts_with(streams), "the logits must start with the axes {streams:?} of the streams");
+            Ok(vec![Spec::new(rows, DType::I64)])
+        }
         _ => Err(error!(InvalidArgument, "the logits need a last axis with at least one class")),
     }
 }

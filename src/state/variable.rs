@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
 use crate::eager::Scope;
+use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::observers::current_epoch;
 use crate::eager::{Attrs, Call, Effect, Input, Op, attrs, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
@@ -21,16 +22,27 @@ use crate::ops::{Operand, like_input, same_dtype};
 use crate::tensor::{DType, Handle, Spec, Tensor, TensorId};
 
 define_ops!(
-    pub(crate) static READ_VARIABLE: Op =
-        Op::new("ReadVariable", 1..=1, like_input, read).with_effect(Effect::Reads).portable();
+    pub(crate) static READ_VARIABLE: Op = Op::new("ReadVariable", 1..=1, like_input, read)
+        .with_effect(Effect::Reads)
+        .portable()
+        .with_axes(AxisMap::Indivisible)
+        .with_tangent(tangent_of_first)
+        .with_view(View::WHOLE);
 
-    pub(crate) static ASSIGN: Op = Op::new("Assign", 2..=2, infer_assign, assign).with_effect(Effect::Assigns);
+    pub(crate) static ASSIGN: Op = Op::new("Assign", 2..=2, infer_assign, assign)
+        .with_effect(Effect::Assigns)
+        .with_axes(AxisMap::Indivisible)
+        .needing_no_kernel();
 
-    pub(crate) static ASSIGN_ADD: Op =
-        Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD)).with_effect(Effect::Updates);
+    pub(crate) static ASSIGN_ADD: Op = Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD))
+        .with_effect(Effect::Updates)
+        .with_axes(AxisMap::Indivisible)
+        .needing_no_kernel();
 
-    pub(crate) static ASSIGN_SUB: Op =
-        Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB)).with_effect(Effect::Updates);
+    pub(crate) static ASSIGN_SUB: Op = Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB))
+        .with_effect(Effect::Updates)
+        .with_axes(AxisMap::Indivisible)
+        .needing_no_kernel();
 
     pub(crate) static ASSIGN_SLICE: Op = Op::new(
         "AssignSlice",
@@ -39,7 +51,8 @@ define_ops!(
         |call| combine(call, &SLICE_ASSIGN),
     )
     .with_attrs(RANGES)
-    .with_effect(Effect::Updates);
+    .with_effect(Effect::Updates)
+    .with_axes(AxisMap::Indivisible);
 );
 
 /// A tensor that can be replaced: a weight, a running statistic, an optimizer's state. Clones share it.

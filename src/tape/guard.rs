@@ -11,8 +11,7 @@ use crate::eager::{Attr, Attrs, Input, Op};
 use crate::error::{Error, Result, error};
 use crate::function::is_tracing;
 use crate::ops::validate::NonFinite;
-use crate::ops::views::{BROADCAST_TO, FLIP, PERMUTE, RESHAPE, STOP_GRADIENT};
-use crate::state::variable::{READ_VARIABLE, VariableCell};
+use crate::state::variable::VariableCell;
 use crate::tensor::Tensor;
 
 /// Checks every op on this thread and in its [`par_map`](crate::par_map)s, in every pass, and remembers the first that
@@ -92,8 +91,7 @@ struct Inspector {
 
 impl Inspector {
     fn ignores(&self, op: &'static Op) -> bool {
-        let only_shows = [&READ_VARIABLE, &RESHAPE, &PERMUTE, &BROADCAST_TO, &FLIP, &STOP_GRADIENT].contains(&op);
-        only_shows || self.fault.get().is_some() || Stage::current().rule.is_some()
+        op.facts.view.is_the_rule() || self.fault.get().is_some() || Stage::current().rule.is_some()
     }
 
     fn blame<'a>(&self, mut message: String, operands: impl Iterator<Item = (String, &'a Tensor)>) {

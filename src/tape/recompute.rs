@@ -10,11 +10,10 @@ use smallvec::SmallVec;
 use super::{GradientTape, OrNone, Seeded};
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
-use crate::eager::{Attrs, Input, Line, Op, Scope, execute};
+use crate::eager::{Attrs, Effect, Input, Line, Op, Scope, execute};
 use crate::error::Result;
 use crate::gradients::own::{OwnGradient, RECOMPUTE};
 use crate::gradients::{Backward, Contribution};
-use crate::ops::validate;
 use crate::tensor::{Header, Tensor, TensorId};
 
 /// Up to this many values, those that the closure has dropped are freed after each op.
@@ -103,7 +102,7 @@ impl Observer for Lister {
         let takes_own_value = || inputs.iter().any(|input| self.listing.borrow().has_made(input.id()));
         // The tapes must see for themselves that a tensor from outside is meant as a constant.
         let cuts_off_input = op.makes_constants() && !takes_own_value();
-        if !cuts_off_input && (!op.is_stateful() || validate::OPS.contains(&op)) {
+        if !cuts_off_input && matches!(op.effect(), Effect::None | Effect::Checks) {
             self.listing.borrow_mut().add(event);
             return Ok(());
         }

@@ -6,6 +6,9 @@ use gradtape::prelude::*;
 use crate::results::{assert_close, in_dtype, results, weights};
 use crate::table::{Case, Round, for_each_case};
 
+/// These show each example to a closure of the user's, which is their purpose.
+const SHOWS_EACH_EXAMPLE: [&str; 2] = ["Inspect", "InspectGradient"];
+
 fn traced(inputs: &[Tensor], body: impl Fn(&[Tensor]) -> Vec<Tensor>) -> Case {
     let function = Function::trace(&inputs.iter().map(|x| x.spec().clone()).collect::<Vec<_>>(), body).unwrap();
     let call = move |inputs: &[Tensor]| function.call(&inputs.iter().collect::<Vec<_>>()).unwrap();
@@ -25,7 +28,7 @@ fn a_trace_equals_eager_code_with_the_tape_inside_or_outside() {
 }
 
 #[test]
-fn a_map_equals_a_loop_whichever_inputs_vary() {
+fn a_map_equals_a_loop_and_needs_none_whichever_inputs_vary() {
     for_each_case(&[Round::Small, Round::Lowest, Round::Empty], |row, case, _| {
         if row.uses_state {
             return;
@@ -46,7 +49,15 @@ fn a_map_equals_a_loop_whichever_inputs_vary() {
                 |a: &[Tensor], b: &[Tensor]| a.iter().zip(b).map(|(a, b)| Tensor::stack(&[a, b], 0)).collect();
             let (batch, want): (Vec<_>, Vec<_>) =
                 (stacked(&first, &second), stacked(&evaluate(first), &evaluate(second)));
-            assert_close(&vmap(batch, evaluate).unwrap(), &want, 1e-9);
+            assert_close(&vmap(batch.clone(), evaluate).unwrap(), &want, 1e-9);
+
+            let specs: Vec<_> = batch.iter().map(|x| x.spec().clone()).collect();
+            let mapped = Function::trace(&specs, |batch| vmap(batch.to_vec(), evaluate)).unwrap();
+            let looped = mapped.graph().nodes().iter().filter_map(|node| node.attrs().object::<Function>("body"));
+            let mut looped: Vec<_> =
+                looped.flat_map(|body| body.graph().nodes()).map(|node| node.op().name()).collect();
+            looped.retain(|name| !SHOWS_EACH_EXAMPLE.contains(name));
+            assert!(looped.is_empty(), "{looped:?} run in a loop when inputs {varied:?} vary");
         }
     });
 }

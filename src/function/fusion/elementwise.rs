@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::body;
 use super::groups::{Fusion, Group};
 use crate::eager::pointwise::{SMALLEST_WORTH_REUSING, allocate_like_inputs};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs};
 use crate::error::Result;
-use crate::function::control::{ScanForm, body};
+use crate::function::control::{self, ScanForm};
 use crate::function::graph::{Graph, Node};
 use crate::function::{Function, callable};
 use crate::kernels::loops::Loop;
 use crate::kernels::program::{Column, Instruction, Program, Traffic};
 use crate::kernels::tiles::{self, Strided};
-use crate::ops::views::CAST;
 use crate::tensor::{Spec, Tensor};
 
 static FUSED: Op = Op::new("Fused", 1..=usize::MAX, infer, compute)
@@ -22,6 +22,11 @@ static FUSED: Op = Op::new("Fused", 1..=usize::MAX, infer, compute)
 
 /// Operands of so many elements are too large for the second-level cache.
 const FEWEST_STREAMED: usize = 1 << 18;
+
+struct Chain {
+    body: Function,
+    compiled: Compiled,
+}
 
 pub(super) struct Chains;
 
@@ -36,7 +41,8 @@ impl Fusion for Chains {
     fn outline(&self, graph: &Graph, group: &Group) -> Result<Option<Node>> {
         let (body, arguments) = group.extract(graph);
         Ok(Compiled::new(&body).map(|compiled| {
-            let attrs = attrs!(body = Arc::new(Function::new(body, Vec::new())), compiled = Arc::new(compiled));
+            let body = Function::new(body, Vec::new());
+            let attrs = attrs!(body = Arc::new(body.clone()), compiled = Arc::new(Chain { body, compiled }));
             Node::new(&FUSED, &arguments, attrs, group.members[0].line)
         }))
     }
@@ -44,9 +50,9 @@ impl Fusion for Chains {
 
 /// A node's loop and its cost. Half floats have none: their ops work on widened copies.
 fn loop_of(graph: &Graph, node: &Node) -> Option<(Loop, usize)> {
-    let dtype = graph.dtype(*node.inputs.last()?);
-    if *node.op == CAST {
-        return Some((Tensor::conversion(dtype, graph.dtype(node.output())), 1));
+    let dtype = graph.dtype(*node.inputs.last().filter(|_| node.op.runs_as_a_plain_kernel())?);
+    if let Some(element_loop) = node.op.facts.element_loop {
+        return Some((element_loop(dtype, graph.dtype(node.output())), 1));
     }
     let pointwise = node.op.as_pointwise().filter(|_| dtype == dtype.widened())?;
     Some((pointwise.loop_for(dtype)?, pointwise.cost))
@@ -103,11 +109,14 @@ impl Compiled {
 }
 
 fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    crate::function::control::infer_body(attrs, "body", inputs)
+    body::infer(attrs.object::<Chain>("compiled").map(|chain| &chain.body), inputs, attrs)
 }
 
 fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
-    let compiled: &Compiled = call.attrs.object("compiled").expect("only fusion makes this op");
+    let Chain { body, compiled } = call.attrs.object("compiled").expect("inference found it");
+    if !body::has_plain_kernels(body) {
+        return body::run_unfused(body, call);
+    }
     let (specs, shape) = (call.outputs, call.outputs[0].shape());
     let inputs: SmallVec<[Strided; 8]> = call.inputs().map(|x| x.strided(shape)).collect();
     let mut donors = if specs[0].numel() >= SMALLEST_WORTH_REUSING { 0..inputs.len() } else { 0..0 };
@@ -134,7 +143,11 @@ fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
 /// The outputs of a `Scan`, if its body is elementwise on scalars.
 pub(in crate::function) fn scan_scalars(call: &Call) -> Result<Option<Vec<Tensor>>> {
     let ScanForm { carried, scanned, reverse, history } = ScanForm::of(call.attrs);
-    let (plan, steps) = (body(call.attrs, "body")?.plan(callable::CPU)?, call.input(carried).shape()[0]);
+    let body = control::body(call.attrs, "body")?;
+    if !body::has_plain_kernels(body) {
+        return Ok(None);
+    }
+    let (plan, steps) = (body.plan(callable::CPU)?, call.input(carried).shape()[0]);
     let Some((Compiled { program, outputs: registers, .. }, constants)) = &plan.on_scalars else { return Ok(None) };
 
     let mut cells = vec![0; program.sizes.len() + program.temporaries];

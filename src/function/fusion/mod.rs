@@ -1,6 +1,7 @@
 //! Replaces groups of nodes by single ops that keep their intermediate values in cache. Nothing is compiled: the
 //! groups run on the same kernels as the nodes would.
 
+mod body;
 mod elementwise;
 mod groups;
 mod stripes;

@@ -132,7 +132,7 @@ impl Graph {
             node.outputs().for_each(|value| is_batched[value.index()] = true);
             let inputs =
                 inputs.iter_mut().map(|x| std::mem::replace(x, Tensor::absent().into()).into_owned()).collect();
-            node.as_called(|| rules::apply(Batch { graph: self, node, inputs, batched, size }))
+            node.as_called(|| Batch { graph: self, node, inputs, batched, size }.run())
         })?;
         let full = |(result, value): (Tensor, &super::Value)| {
             if is_batched[value.index()] { result } else { repeated(&result, size) }
@@ -158,6 +158,16 @@ fn repeated(tensor: &Tensor, size: usize) -> Tensor {
 }
 
 impl Batch<'_> {
+    fn run(mut self) -> Result<Vec<Tensor>> {
+        if *self.node.op == control::SCAN {
+            return self.scan();
+        }
+        match rules::apply(self.graph, self.node, &mut self.inputs, &mut self.batched, self.size)? {
+            Some(outputs) => Ok(outputs),
+            None => self.looped(),
+        }
+    }
+
     /// Runs the node on each example in turn, which is right for any op.
     fn looped(self) -> Result<Vec<Tensor>> {
         let mut xs: Vec<_> = self.inputs.iter().zip(&self.batched).filter(|it| *it.1).map(|it| it.0.clone()).collect();

@@ -1,211 +1,103 @@
-//! How each op is applied to a batch. Any that is not here, or whose rule declines, is looped over.
+//! One op on a whole batch: by its own batching rule, or else as its axes map.
 
-use super::Batch;
-use crate::eager::{Attr, Attrs, Input, Op, attrs};
-use crate::error::Result;
-use crate::function::control::SCAN;
-use crate::function::graph::Node;
-use crate::ops::args::axis_index;
-use crate::ops::loss::Reduction;
-use crate::ops::matmul::{self, Equation};
-use crate::ops::{
-    attention, convolution, cross_entropy, diagonals, indexing, linalg, normalization, pooling, reduce, resize, scans,
-    slicing, softmax, sorting, statistics, validate, views,
-};
-use crate::tensor::{DType, Spec, Tensor};
+use crate::eager::facts::{AxisMap, Share, Way};
+use crate::eager::{Attrs, Batch, Input, execute};
+use crate::error::error;
+use crate::function::graph::{Graph, Node};
+use crate::ops::batching::Batched;
+use crate::tensor::Tensor;
 
-/// `None` declines.
-type Outcome = Option<Result<Vec<Tensor>>>;
-
-/// They work on the last axes, or on each element, and leave the others alone.
-static TRAILING: &[&[&Op]] = &[
-    &[&views::CAST, &views::CONTIGUOUS, &views::STOP_GRADIENT, &validate::CHECK_NUMERICS],
-    &[&indexing::ONE_HOT, &diagonals::DIAGONAL],
-    softmax::OPS,
-];
-
-/// They work along the axes that their `axis` or `axes` names, and carry the others along.
-static ALONG_AXES: &[&[&Op]] = &[
-    &[&views::FLIP, &slicing::SPLIT, &slicing::CONCAT, &indexing::GATHER, &indexing::SCATTER_ADD],
-    reduce::OPS,
-    scans::OPS,
-    sorting::OPS,
-    statistics::OPS,
-];
-
-/// They have a batch axis of their own in every output, and in this many of their first inputs.
-static WITH_BATCH: &[(&[&Op], usize)] = &[
-    (&[&convolution::CONV, &convolution::CONV_TRANSPOSE, &normalization::GROUP_NORM], 1),
-    (pooling::OPS, 2),
-    (resize::OPS, 1),
-    (&[&attention::ATTENTION], 3),
-    (&[&attention::ATTENTION_GRADIENT], 6),
-];
-
-pub(super) fn apply(mut batch: Batch) -> Result<Vec<Tensor>> {
-    let op = batch.node.op;
-    let is = |ops: &[&Op]| ops.contains(&op);
-    let outcome = match op {
-        _ if *op == SCAN => return batch.scan(),
-        _ if op.as_pointwise().is_some() || is(&[&linalg::SOLVE, &linalg::SOLVE_TRIANGULAR]) => batch.broadcasting(),
-        _ if is(softmax::OPS) && batch.spec(0).rank() == 0 => None,
-        _ if TRAILING.iter().any(|ops| is(ops)) || is(linalg::OPS) => batch.all_batched(batch.node.attrs.clone()),
-        _ if ALONG_AXES.iter().any(|ops| is(ops)) => batch.shifted_axes().and_then(|attrs| batch.all_batched(attrs)),
-        _ if is(matmul::OPS) => batch.product(),
-        _ if is(&[&views::RESHAPE, &views::BROADCAST_TO, &diagonals::DIAG_EMBED]) => batch.reshaping(),
-        _ if *op == views::PERMUTE => batch.permuting(),
-        _ if is(&[&slicing::SLICE, &slicing::SLICE_ADD, &slicing::SLICE_ASSIGN]) => batch.slicing(),
-        _ if is(&[&indexing::TAKE, &indexing::TAKE_ADD]) => batch.taking(),
-        _ if is(cross_entropy::OPS) => batch.cross_entropy(),
-        _ if is(&[&normalization::LAYER_NORM, &normalization::RMS_NORM]) && !batch.batched[1..].contains(&true) => {
-            batch.run(batch.node.attrs.clone())
-        }
-        _ => WITH_BATCH.iter().find(|(ops, _)| is(ops)).and_then(|&(_, count)| batch.merged(count)),
+/// The outputs, each with the batch axis. `None` leaves the node to a loop over `inputs`, of which more may then be
+/// `batched`.
+pub(super) fn apply(
+    graph: &Graph,
+    node: &Node,
+    inputs: &mut Vec<Tensor>,
+    batched: &mut Vec<bool>,
+    size: usize,
+) -> Batched {
+    let call = |inputs: Vec<Tensor>, attrs: &Attrs| {
+        execute(node.op, &mut Vec::from_iter(inputs.into_iter().map(Input::Owned)), attrs, node.line)
     };
-    outcome.unwrap_or_else(|| batch.looped())
+    graph.with_call_spec(node, |&example| {
+        let mut batch =
+            Batch { example, inputs: std::mem::take(inputs), batched: std::mem::take(batched), size, call: &call };
+        let outputs = match by_own_rule(node, &mut batch)? {
+            None => by_axes(node, &mut batch)?,
+            outputs => outputs,
+        };
+        (*inputs, *batched) = (batch.inputs, batch.batched);
+        Ok(outputs)
+    })
 }
 
-impl Batch<'_> {
-    /// An input's spec for one example.
-    fn spec(&self, input: usize) -> &Spec {
-        self.graph.spec_of(self.node.inputs[input])
+fn by_own_rule(node: &Node, batch: &mut Batch) -> Batched {
+    let Some(rule) = node.op.facts.batching else { return Ok(None) };
+    let Some(outputs) = rule(batch)? else { return Ok(None) };
+    let wanted: Vec<_> = batch.output_specs().iter().map(|spec| spec.with_shape(batch.of_each(spec.shape()))).collect();
+    let given: Vec<_> = outputs.iter().map(Tensor::spec).collect();
+    if !given.iter().copied().eq(&wanted) {
+        let (op, line) = (node.op, node.line);
+        return Err(error!(Internal, "the batching rule of {op:?}, at {line}, returned {given:?} for {wanted:?}"));
     }
+    Ok(Some(outputs))
+}
 
-    fn output_shape(&self, output: usize) -> Vec<usize> {
-        [&[self.size], self.graph.output_specs_of(self.node)[output].shape()].concat()
-    }
-
-    fn run(&mut self, attrs: Attrs) -> Outcome {
-        self.run_op(self.node.op, attrs)
-    }
-
-    /// Hands the inputs over, so that their memory can be reused.
-    fn run_op(&mut self, op: &'static Op, attrs: Attrs) -> Outcome {
-        let mut inputs: Vec<_> = self.inputs.drain(..).map(Input::Owned).collect();
-        Some(Node::new(op, &[], attrs, self.node.line).replay(&mut inputs))
-    }
-
-    fn all_batched(&mut self, attrs: Attrs) -> Outcome {
-        (0..self.inputs.len()).for_each(|index| self.give_batch_axis(index));
-        self.run(attrs)
-    }
-
-    /// Puts axes of size 1 after the batch axis of an input that has one, until it lines up with the output.
-    fn align(&mut self, input: usize) {
-        let missing = self.output_shape(0).len() - 1 - self.spec(input).rank();
-        if self.batched[input] && missing > 0 {
-            let shape = [&[self.size], &vec![1; missing][..], self.spec(input).shape()].concat();
-            self.inputs[input] = self.inputs[input].reshape(shape);
+fn by_axes(node: &Node, batch: &mut Batch) -> Batched {
+    let example = batch.example;
+    let attrs = || node.op.attrs_for_shape(example.attrs, &batch.of_each(example.output()));
+    match node.op.facts.axes {
+        None | Some(AxisMap::Indivisible) => Ok(None),
+        Some(AxisMap::Broadcasting(_)) => {
+            let attrs = attrs();
+            (0..batch.inputs.len()).for_each(|index| batch.align(index, example.output().len()));
+            batch.run(&attrs).map(Some)
         }
-    }
-
-    fn broadcasting(&mut self) -> Outcome {
-        (0..self.inputs.len()).for_each(|index| self.align(index));
-        self.run(self.node.attrs.clone())
-    }
-
-    /// It declines a scalar's axis 0, which some ops allow.
-    fn shifted_axes(&self) -> Option<Attrs> {
-        let shift = |&axis: &i64| Some(axis_index(axis, self.spec(0).rank()).ok()? as i64 + 1);
-        let attrs = self.node.attrs.clone();
-        match (self.node.attrs.get("axis"), self.node.attrs.get("axes")) {
-            (Some(Attr::Int(axis)), _) => Some(attrs.with("axis", shift(axis)?)),
-            (_, Some(Attr::Ints(axes))) => {
-                Some(attrs.with("axes", axes.iter().map(shift).collect::<Option<Vec<_>>>()?))
+        Some(AxisMap::Leading(last)) => {
+            let attrs = attrs();
+            leading(batch, last.min(1), &attrs)
+        }
+        Some(AxisMap::Along | AxisMap::SummingAlong) => {
+            let axes: Vec<_> = example.named_axes().iter().map(|&axis| axis as i64 + 1).collect();
+            let attrs = match example.attrs.get("axis") {
+                Some(_) => example.attrs.clone().with("axis", axes[0]),
+                None => example.attrs.clone().with("axes", &*axes),
+            };
+            leading(batch, axes.len().min(1), &attrs)
+        }
+        Some(AxisMap::Listed(ways)) => {
+            let usable = ways(&example).into_iter().filter(|way| can_join(batch, way));
+            match usable.min_by_key(|way| repeated_elements(batch, way)) {
+                Some(way) => batch.run_joined(&way),
+                None => Ok(None),
             }
-            _ => None,
         }
     }
+}
 
-    fn reshaping(&mut self) -> Outcome {
-        let shape = self.output_shape(0);
-        if *self.node.op == views::RESHAPE {
-            return Some(self.inputs[0].try_reshape(shape).map(|it| vec![it]));
-        }
-        if *self.node.op == views::BROADCAST_TO {
-            self.align(0);
-        }
-        self.run(self.node.attrs.clone().with("shape", shape))
+/// An op that lets a scalar stand for one element along its axis is given that axis, so as not to work along the batch.
+fn leading(batch: &mut Batch, least_rank: usize, attrs: &Attrs) -> Batched {
+    for index in 0..batch.inputs.len() {
+        batch.give_batch_axis(index);
+        batch.align(index, least_rank);
     }
+    let mut outputs = batch.run(attrs)?;
+    for (output, spec) in outputs.iter_mut().zip(batch.output_specs()) {
+        if output.rank() != spec.rank() + 1 {
+            *output = output.reshape(batch.of_each(spec.shape()));
+        }
+    }
+    Ok(Some(outputs))
+}
 
-    fn permuting(&mut self) -> Outcome {
-        let axes = [&[0], self.shifted_axes()?.ints("axes")].concat();
-        self.run(attrs!(axes = axes))
-    }
+fn can_join(batch: &Batch, way: &Way) -> bool {
+    let is_cut = |share: &Share| matches!(share, Share::Cut(_));
+    let cuts_the_batched = way.inputs.iter().zip(&batch.batched).all(|(share, batched)| is_cut(share) || !batched);
+    cuts_the_batched && way.outputs.iter().all(is_cut) && !(way.is_grouped && batch.size == 0)
+}
 
-    fn slicing(&mut self) -> Outcome {
-        let longer = |attrs: Attrs, (name, first)| attrs.with(name, [&[first], self.node.attrs.ints(name)].concat());
-        self.all_batched([("starts", 0), ("stops", i64::MAX), ("steps", 1)].into_iter().fold(Attrs::new(), longer))
-    }
-
-    fn taking(&mut self) -> Outcome {
-        let attrs = self.shifted_axes()?;
-        if !self.batched[1] {
-            (0..self.inputs.len()).step_by(2).for_each(|index| self.give_batch_axis(index));
-            return self.run(attrs);
-        }
-        // A lookup of many indices in one table.
-        let is_lookup = *self.node.op == indexing::TAKE && !self.batched[0] && attrs.int("axis") == 1;
-        is_lookup.then(|| self.run(self.node.attrs.clone()))?
-    }
-
-    /// The batch is one more label.
-    fn product(&mut self) -> Outcome {
-        let mut equation = Equation::of(self.node.op, self.spec(0).shape(), self.spec(1).shape(), &self.node.attrs);
-        let used = [&equation.left[..], &equation.right, &equation.output].concat();
-        let label = (0..).find(|label| !used.contains(label))?;
-        if !self.batched[..2].contains(&true) {
-            self.give_batch_axis(0);
-        }
-        for (labels, _) in [&mut equation.left, &mut equation.right].into_iter().zip(&self.batched).filter(|it| *it.1) {
-            labels.insert(0, label);
-        }
-        equation.output.insert(0, label);
-        (2..self.inputs.len()).for_each(|addend| self.align(addend));
-        let Equation { left, right, output } = equation;
-        self.run_op(&matmul::CONTRACT, attrs!(left = &*left, right = &*right, output = &*output))
-    }
-
-    /// Folds the batch into the op's own.
-    fn merged(&mut self, count: usize) -> Outcome {
-        let count = count.min(self.inputs.len());
-        let has_own_rows = |input| self.spec(input).rank() == 4 && self.spec(input).shape()[0] != 1;
-        let is_masked_by_row = attention::OPS.contains(&self.node.op) && (count..self.inputs.len()).any(has_own_rows);
-        if self.batched[count..].contains(&true) || is_masked_by_row {
-            return None;
-        }
-        for index in 0..count {
-            self.give_batch_axis(index);
-            self.inputs[index] = self.inputs[index].flatten(..2);
-        }
-        let outputs = self.run(self.node.attrs.clone())?;
-        Some(outputs.map(|it| it.iter().enumerate().map(|(i, y)| y.reshape(self.output_shape(i))).collect()))
-    }
-
-    /// The loss of each row, reduced for each example.
-    fn cross_entropy(&mut self) -> Outcome {
-        let (attrs, labels) = (&self.node.attrs, self.inputs.len() - 1);
-        let (reduction, dtype) = (Reduction::of(attrs).ok()?, self.spec(0).dtype());
-        (0..=labels).for_each(|index| self.give_batch_axis(index));
-        let (axes, shape): (Vec<_>, _) =
-            ((1..self.inputs[labels].rank()).collect(), self.inputs[labels].shape().to_vec());
-        let count = (reduction == Reduction::Mean).then(|| {
-            self.inputs[labels].cast(DType::I64).ne(attrs.int("ignore_index")).cast(dtype.widened()).sum(&axes)
-        });
-        let averaged =
-            |x: &Tensor, count: Option<Tensor>| count.map_or(x.clone(), |it| (x.widened() / it).into_dtype(dtype));
-        let each_row = attrs.clone().with("reduction", "none");
-        if reduction == Reduction::None {
-            return self.run(each_row);
-        }
-        if *self.node.op == cross_entropy::CROSS_ENTROPY {
-            return Some(
-                self.run(each_row)?
-                    .map(|losses| vec![averaged(&losses[0].widened().sum(&axes), count).into_dtype(dtype)]),
-            );
-        }
-        let weights = averaged(&self.inputs[0], count.map(|count| count.maximum(1.0)));
-        self.inputs[0] = weights.reshape([&[self.size], &vec![1; axes.len()][..]].concat()).broadcast_to(shape);
-        self.run(each_row)
-    }
+/// Of the shared inputs, what must be copied for each example.
+fn repeated_elements(batch: &Batch, way: &Way) -> usize {
+    let is_repeated = |&index: &usize| batch.is_shared(index) && way.inputs[index] != Share::Whole;
+    (0..way.inputs.len()).filter(is_repeated).map(|index| batch.inputs[index].numel()).sum()
 }

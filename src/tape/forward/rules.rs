@@ -1,49 +1,17 @@
 //! The tangents of one op's outputs. Every op that has a gradient function has them, by transposing it; direct rules
 //! only save time, except for ops whose gradient function does more than differentiate.
 
-use std::sync::LazyLock;
-
 use super::Transpose;
+use crate::eager::facts::{Linearity, TangentRule};
 use crate::eager::observers::Event;
-use crate::eager::{Input, Op, execute};
+use crate::eager::{Forward, Input, execute};
 use crate::error::{Result, error};
 use crate::function::control;
 use crate::gradients::{Addition, Backward, ContributionList, Edge, GradientRegistry, Held, Rule, Upstream};
-use crate::ops::convolution::{CONV, CONV_TRANSPOSE, CONV_WEIGHT_GRADIENT};
-use crate::ops::gradient_only::{CLIP_GRADIENT, INSPECT, INSPECT_GRADIENT, SCALE_GRADIENT};
-use crate::ops::indexing::{TAKE, TAKE_ADD};
-use crate::ops::matmul::{CONTRACT, LINEAR, MATMUL};
-use crate::ops::reduce::{MEAN, SUM};
-use crate::ops::slicing::{CONCAT, SLICE, SLICE_ADD, SPLIT};
-use crate::ops::softmax::SOFTMAX;
-use crate::ops::validate::{CHECK_CLOSE, CHECK_NUMERICS, CHECK_RANGE, CHECK_SHAPE};
-use crate::ops::views::{BROADCAST_TO, CAST, CONTIGUOUS, FLIP, PERMUTE, RESHAPE};
-use crate::state::variable::READ_VARIABLE;
 use crate::tensor::Tensor;
 
 /// One for each output, where `None` is zero. The list is empty if no derivative passes through at all.
 type OutputTangents = Result<Vec<Option<Tensor>>>;
-type DirectRule = fn(&Step) -> OutputTangents;
-
-/// By [`Op::index`].
-static DIRECT_RULES: LazyLock<Vec<Option<DirectRule>>> = LazyLock::new(|| {
-    let families: &[(DirectRule, &[&Op])] = &[
-        (unchanged, &[&READ_VARIABLE, &CONTIGUOUS, &CHECK_SHAPE, &CHECK_RANGE, &CHECK_CLOSE]),
-        (unchanged, &[&CLIP_GRADIENT, &INSPECT_GRADIENT, &INSPECT]),
-        (linear, &[&RESHAPE, &PERMUTE, &BROADCAST_TO, &FLIP, &CAST, &SLICE, &SPLIT, &CONCAT, &TAKE, &SUM, &MEAN]),
-        (added_to_first, &[&SLICE_ADD, &TAKE_ADD]),
-        (product, &[&MATMUL, &LINEAR, &CONTRACT, &CONV, &CONV_TRANSPOSE, &CONV_WEIGHT_GRADIENT]),
-        (symmetric, &[&SOFTMAX, &SCALE_GRADIENT]),
-        (checked, &[&CHECK_NUMERICS]),
-        (|step| control::tangents(step.event, step.tangents), control::OPS),
-    ];
-    let mut rules = Vec::new();
-    for (rule, op) in families.iter().flat_map(|&(rule, ops)| ops.iter().map(move |op| (rule, op.index()))) {
-        rules.resize(rules.len().max(op + 1), None);
-        rules[op] = Some(rule);
-    }
-    rules
-});
 
 /// An op that has just run, at least one of whose inputs has a tangent.
 pub(super) struct Step<'a> {
@@ -55,9 +23,28 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     pub(super) fn output_tangents(&self) -> OutputTangents {
         let Event { op, line, .. } = *self.event;
-        let general = if op.as_pointwise().is_some() { symmetric } else { transposed };
-        let rule = DIRECT_RULES.get(op.index()).copied().flatten().unwrap_or(general);
-        rule(self).map_err(|error| error.context(format_args!("the tangent of {op:?}, at {line}")))
+        self.by_best_rule().map_err(|error| error.context(format_args!("the tangent of {op:?}, at {line}")))
+    }
+
+    fn by_best_rule(&self) -> OutputTangents {
+        let facts = &self.event.op.facts;
+        if control::OPS.contains(&self.event.op) {
+            return control::tangents(self.event, self.tangents);
+        }
+        if let Some(rule) = facts.tangent {
+            return by_own_rule(self, rule);
+        }
+        if facts.has_symmetric_jacobian {
+            return symmetric(self);
+        }
+        let mut moving = (0..self.tangents.len()).filter(|&index| self.tangents[index].is_some());
+        match facts.linearity {
+            Linearity::AddsToFirst if moving.all(|index| index == 0) => Ok(vec![self.tangents[0].clone()]),
+            Linearity::Joint | Linearity::AddsToFirst => linear(self),
+            Linearity::Product => product(self),
+            Linearity::In(input) if moving.all(|index| index == input) => linear_in_one(self),
+            Linearity::In(_) | Linearity::None => transposed(self),
+        }
     }
 
     /// The same op on other inputs.
@@ -139,14 +126,18 @@ fn symmetric(step: &Step) -> OutputTangents {
     Ok(vec![sum])
 }
 
-/// The output is the first input, and the others only take part in a check.
-fn unchanged(step: &Step) -> OutputTangents {
-    Ok(step.tangents[0].iter().cloned().map(Some).collect())
-}
-
-fn checked(step: &Step) -> OutputTangents {
-    let label = format!("tangent of {}", step.event.attrs.string("label"));
-    step.tangents.iter().flatten().map(|tangent| tangent.check_numerics(&label).map(Some)).collect()
+fn by_own_rule(step: &Step, rule: TangentRule) -> OutputTangents {
+    let Event { inputs, attrs, outputs, .. } = *step.event;
+    let tangents = rule(&Forward { inputs, tangents: step.tangents, outputs, attrs })?;
+    if !tangents.is_empty() && tangents.len() != outputs.len() {
+        return Err(error!(Internal, "it returned {} tangents for {} outputs", tangents.len(), outputs.len()));
+    }
+    for (index, (output, tangent)) in outputs.iter().zip(&tangents).enumerate() {
+        if let Some(tangent) = tangent.as_ref().filter(|tangent| tangent.spec() != output.spec()) {
+            return Err(error!(Internal, "output {index} is {}, but its tangent is {}", output.spec(), tangent.spec()));
+        }
+    }
+    Ok(tangents)
 }
 
 /// Linear in all its float inputs together. A part that has no tangent is a view of one zero.
@@ -159,9 +150,10 @@ fn linear(step: &Step) -> OutputTangents {
     Ok(step.rerun(inputs.collect())?.into_iter().map(Some).collect())
 }
 
-/// Adds something that is linear in its other inputs to the first.
-fn added_to_first(step: &Step) -> OutputTangents {
-    if step.tangents[1..].iter().any(Option::is_some) { linear(step) } else { unchanged(step) }
+/// Linear in the only input that has a tangent.
+fn linear_in_one(step: &Step) -> OutputTangents {
+    let inputs = step.inputs().zip(step.tangents).map(|(input, tangent)| tangent.as_ref().unwrap_or(input).into());
+    Ok(step.rerun(inputs.collect())?.into_iter().map(Some).collect())
 }
 
 /// Linear in each of two factors, plus a bias if there is a third input.

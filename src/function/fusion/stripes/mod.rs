@@ -11,8 +11,9 @@ mod ways;
 use hashbrown::{HashMap, HashSet};
 
 use self::run::Striped;
-use self::ways::{Share, Way, ways_of};
+use self::ways::ways_of;
 use super::groups::Group;
+use crate::eager::facts::{Share, Way};
 use crate::error::Result;
 use crate::function::graph::{Copier, Graph, Node, Origin, Value};
 use crate::tensor::DType;

@@ -5,22 +5,19 @@ use std::sync::{Arc, OnceLock};
 
 use hashbrown::{HashMap, HashSet};
 
-use super::ways::{Share, Way};
+use crate::eager::facts::{Share, Way};
 use crate::eager::{AttrType, Attrs, Call, Input, Line, Op, attrs, run_inferred};
 use crate::error::Result;
 use crate::function::Function;
 use crate::function::cache::Cache;
-use crate::function::control::infer_body;
-use crate::function::fusion::{elementwise, groups};
+use crate::function::fusion::{body, elementwise, groups};
 use crate::function::graph::{Graph, Node, Value, Values};
 use crate::kernels::threads::{parallel_for, piece, thread_count, with_thread_count};
 use crate::kernels::tiles::{self, Strided};
 use crate::ops::binary::ADD;
-use crate::ops::slicing::{SLICE, SPLIT};
-use crate::ops::views::{BROADCAST_TO, PERMUTE, RESHAPE};
 use crate::tensor::{Shape, Spec, Tensor, layout};
 
-static STRIPED: Op = Op::new("Striped", 1..=usize::MAX, |inputs, attrs| infer_body(attrs, "body", inputs), compute)
+static STRIPED: Op = Op::new("Striped", 1..=usize::MAX, infer, compute)
     .with_attrs(&[("body", AttrType::Object), ("stripes", AttrType::Object)]);
 
 /// At least. An axis of size 1 would be broadcast, and has no place in a layout.
@@ -63,10 +60,9 @@ impl Striped {
     /// Weighs the bytes that stay in cache against those that each stripe must read or write afresh.
     pub(super) fn if_worthwhile(whole: Graph, ways: Vec<Way>, shares: Vec<Share>, units: usize) -> Option<Self> {
         let size = |value| bytes(&whole, value) as f64;
-        let is_view = |node: &Node| [&RESHAPE, &PERMUTE, &BROADCAST_TO, &SLICE, &SPLIT].contains(&node.op);
         let (mut saved, mut repeated, mut terms, mut largest) = (0.0, 0.0, 0.0, 0.0f64);
         let mut counted = HashSet::new();
-        for (node, way) in whole.nodes.iter().zip(&ways).filter(|it| !is_view(it.0)) {
+        for (node, way) in whole.nodes.iter().zip(&ways).filter(|it| !it.0.op.facts.view.is_the_rule()) {
             repeated += NODE_BYTES as f64;
             for (value, share) in node.inputs.iter().copied().zip(&way.inputs).chain(node.outputs().zip(&way.outputs)) {
                 let is_inner = whole.producer(value).is_some() && whole.last_uses[value.index()] != usize::MAX;
@@ -128,11 +124,7 @@ impl Striped {
                 };
                 let mut part = node.with_inputs(&node.inputs.iter().zip(&way.inputs).map(copy).collect::<Values>());
                 let spec = self.spec_in(units, whole.spec_of(node.output()), way.outputs[0]);
-                if *node.op == RESHAPE {
-                    part.attrs = attrs!(shape = Vec::from_iter(spec.shape().iter().map(|&size| size as i64)));
-                } else if *node.op == BROADCAST_TO {
-                    part.attrs = attrs!(shape = spec.shape().to_vec());
-                }
+                part.attrs = node.op.attrs_for_shape(&node.attrs, spec.shape());
                 copies.extend(node.outputs().zip(way.outputs.iter().copied()).zip(graph.push(part)?));
             }
             let outputs = whole.outputs.iter().zip(&self.shares).map(|(&value, &share)| copies[&(value, share)]);
@@ -195,8 +187,15 @@ impl Striped {
     }
 }
 
+fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    body::infer(attrs.object::<Striped>("stripes").map(|striped| &striped.whole), inputs, attrs)
+}
+
 fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
-    let striped: &Striped = call.attrs.object("stripes").expect("only fusion makes this op");
+    let striped: &Striped = call.attrs.object("stripes").expect("inference found it");
+    if !body::has_plain_kernels(&striped.whole) {
+        return body::run_unfused(&striped.whole, call);
+    }
     let in_stripes = (striped.count() > 1).then(|| striped.run_in_stripes(striped.count(), call));
     // A stripe's error has the wrong shapes and positions in it. The whole fails as eager code would.
     in_stripes.and_then(Result::ok).map_or_else(|| striped.run(&(0..striped.units), &Vec::from_iter(call.inputs())), Ok)
