@@ -66,8 +66,9 @@ pub(super) fn read_tensor(
 ) -> Result<Tensor> {
     Tensor::from_reader(shape, dtype, |bytes| {
         fill(bytes)?;
-        if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
-            return Err(corrupt("a boolean is neither 0 nor 1"));
+        if dtype == DType::Bool {
+            // NumPy takes any byte but 0 as true, and Pillow's masks hold 255.
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }
         endian.convert(bytes, dtype);
         Ok(())

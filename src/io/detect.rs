@@ -2,8 +2,8 @@
 
 use super::fs::{Location, Source};
 use super::{corrupt, numpy, safetensors, tensorflow};
-use crate::Result;
 use crate::error::error;
+use crate::{Code, Error, Result};
 
 pub(super) enum Format {
     Safetensors,
@@ -31,7 +31,7 @@ const LOOKALIKES: [(&[u8], &str); 3] = [
     (b"\x80\x02\x8a\x0a", "this is a PyTorch pickle; save it with `safetensors.torch.save_file`"),
 ];
 
-/// Opens the file that `path` stands for: itself, the index of a checkpoint, or the tensors in a folder.
+/// Opens the file that `path` stands for: itself, the index of a checkpoint or of shards, or the tensors in a folder.
 pub(super) fn resolve(path: &Location) -> Result<Source> {
     let meant = || match path.list() {
         // Some file systems list a file as an empty folder.
@@ -39,7 +39,11 @@ pub(super) fn resolve(path: &Location) -> Result<Source> {
         _ => Ok(tensorflow::index_beside(path)?.unwrap_or_else(|| path.clone())),
     };
     let as_prefix = |error| Source::open(&path.with_suffix(".index")).map_err(|_| error);
-    meant().and_then(|file| Source::open(&file)).or_else(as_prefix)
+    let as_sharded = |error: Error| match error.code() {
+        Code::NotFound => Source::open(&safetensors::index_of(path)).map_err(|_| error),
+        _ => Err(error),
+    };
+    meant().and_then(|file| Source::open(&file)).or_else(as_prefix).or_else(as_sharded)
 }
 
 fn in_folder(folder: &Location, names: &[String]) -> Result<Location> {

@@ -21,12 +21,14 @@ pub struct Entry {
     dtype: StoredType,
     file: Location,
     load: Loader,
+    /// Whether it is the format's own record rather than the user's data.
+    pub(super) is_note: bool,
 }
 
 impl Entry {
     pub(super) fn new(file: &Location, name: &str, shape: Vec<usize>, dtype: StoredType, load: Loader) -> Result<Self> {
         element_count(&shape)?;
-        Ok(Self { name: name.to_owned(), shape, dtype, file: file.clone(), load })
+        Ok(Self { name: name.to_owned(), shape, dtype, file: file.clone(), load, is_note: false })
     }
 
     /// The name under which the tensor is stored.

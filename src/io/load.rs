@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
+use super::cast::cast_in_range;
 use super::entry::about_tensor;
 use super::{Entry, TensorFile};
 use crate::error::{Fallible, error};
 use crate::state::name_matches;
-use crate::{Module, Result, Tensor, TensorId, Variable, no_grad};
+use crate::{Code, Module, Result, Tensor, TensorId, Variable, no_grad};
 
 type Rename<'a> = Box<dyn Fn(&str) -> Result<Option<String>> + 'a>;
 type Transform<'a> = Box<dyn Fn(&str, Tensor) -> Result<Tensor> + 'a>;
 
 /// How stored tensors are matched to a module's variables. By default names, shapes and dtypes must all agree.
 ///
-/// A variable with several names, such as a tied weight, needs only one of them. In a pattern, `*` stands for any run of characters.
+/// A variable with several names, such as a tied weight, needs only one of them. As in PyTorch, a batch norm's
+/// `num_batches_tracked` may be missing. In a pattern, `*` stands for any run of characters.
 ///
 /// ```
 /// use gradtape::Tensor;
@@ -55,7 +57,7 @@ impl<'a> LoadOptions<'a> {
         self
     }
 
-    /// Whether to convert each tensor to its variable's dtype.
+    /// Whether to convert each tensor to its variable's dtype. Values are rounded, and one that does not fit is refused.
     #[must_use]
     pub fn cast(mut self, cast: bool) -> Self {
         self.cast = cast;
@@ -98,8 +100,7 @@ pub struct LoadReport {
 impl TensorFile {
     /// Assigns each of a module's variables the tensor of its name, or, if that fails for any, none.
     ///
-    /// An entry that has no variable and a dtype that gradtape lacks is never unexpected: TensorFlow keeps its own
-    /// notes in such entries.
+    /// The strings in a TensorFlow checkpoint are never unexpected: TensorFlow keeps its own notes in them.
     ///
     /// # Errors
     /// Those of [`load_tensors`] and [`Entry::read`].
@@ -112,7 +113,7 @@ impl TensorFile {
 /// Assigns each of a module's variables the tensor of its name, or, if that fails for any, none.
 ///
 /// # Errors
-/// [`Code::InvalidArgument`](crate::Code::InvalidArgument), listing every name that is missing, unexpected or
+/// [`Code::InvalidArgument`], listing every name that is missing, unexpected or
 /// repeated, or has another shape or dtype; and those of the options' closures.
 pub fn load_tensors(
     module: &dyn Module,
@@ -156,8 +157,10 @@ fn load(
     let mut plan = Plan::default();
     no_grad(|| stored.into_iter().try_for_each(|(name, tensor)| plan.add(name, tensor, &by_name, options)))?;
     let given: HashSet<_> = plan.sources.keys().map(|name| by_name[&name[..]].id()).collect();
-    for (name, _) in variables.iter().filter(|(_, variable)| !given.contains(&variable.id())) {
-        if matches_any(&options.missing, name) {
+    for (name, variable) in variables.iter().filter(|(_, variable)| !given.contains(&variable.id())) {
+        // Weights from before PyTorch 0.4.1 lack this count, and many converters drop it.
+        let is_batch_count = variable.is_buffer() && name.rsplit('.').next() == Some("num_batches_tracked");
+        if is_batch_count || matches_any(&options.missing, name) {
             plan.report.missing.push(name.clone());
         } else {
             plan.problems.entry("missing").or_default().push(name.clone());
@@ -200,7 +203,8 @@ impl Plan {
             Some(rename) => rename(&stored_name).map_err(about)?,
             None => Some(stored_name.clone()),
         };
-        let ignorable = |name: &str| stored.unreadable().is_some() || matches_any(&options.unexpected, name);
+        let ignorable =
+            |name: &str| stored.unreadable().is_some_and(|it| it.is_note) || matches_any(&options.unexpected, name);
         let Some(name) = name.filter(|name| variables.contains_key(&name[..]) || !ignorable(name)) else {
             self.report.unused.push(stored_name);
             return Ok(());
@@ -230,7 +234,10 @@ impl Plan {
             return refuse("of another dtype (see `LoadOptions::cast`)", detail);
         }
         // A transposed view would make every later update of the variable a strided one.
-        let value = tensor.fetched()?.in_dtype(variable.dtype())?.row_major()?.into_owned();
+        let value = match cast_in_range(&tensor, variable.dtype()) {
+            Err(error) if error.code() == Code::OutOfRange => return refuse("out of range", format!(" has {error}")),
+            value => value?.row_major()?.into_owned(),
+        };
         let (other_name, other) = self.values.entry(variable.id()).or_insert_with(|| (name.clone(), value.clone()));
         if *other_name != name && other.as_bytes() != value.as_bytes() {
             return refuse("given twice", format!(" is tied to {other_name}, but their values differ"));

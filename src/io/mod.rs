@@ -12,6 +12,7 @@
 //! A truncated or corrupt file gives [`Code::DataLoss`], with the file and the tensor.
 
 mod bytes;
+mod cast;
 mod detect;
 pub mod dlpack;
 mod entry;
@@ -24,6 +25,8 @@ mod safetensors;
 mod tensorboard;
 mod tensorflow;
 
+#[cfg(feature = "train")]
+pub(crate) use cast::cast_in_range;
 pub use entry::Entry;
 pub use file::{Metadata, TensorFile};
 pub use load::{LoadOptions, LoadReport, load_tensors};

@@ -122,6 +122,12 @@ impl Tensor {
         }
     }
 
+    /// Whether its memory belongs to another library.
+    #[cfg(feature = "io")]
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(&self.body().storage, Storage::Memory(buffer, _) if matches!(**buffer, Buffer::Foreign { .. }))
+    }
+
     /// Whether the tensor is dense, and nothing else can see its memory.
     pub(crate) fn is_writable(&mut self) -> bool {
         self.body_mut().is_some_and(|body| body.storage.is_exclusive()) && self.is_dense()

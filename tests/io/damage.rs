@@ -105,7 +105,6 @@ fn impossible_safetensors_headers() {
         (one("U8", "[-4]", "[0,4]"), "shape"),
         (one("U8", "[4]", "[4,0]"), "data_offsets"),
         (one("U8", "[2]", "[0,2]"), "belong to no tensor"),
-        (one("BOOL", "[4]", "[0,4]"), "neither 0 nor 1"),
         (format!(r#"{{"a":{0},"b":{0}}}"#, tensor("U8", "[4]", "[0,4]")), "ends at 4"),
         (format!(r#"{{"a":{}"#, "[".repeat(100_000)), "recursion limit"),
     ] {
@@ -145,4 +144,44 @@ fn other_kinds_of_file_get_advice() {
     assert_refused("model.h5", b"\x89HDF\r\n\x1a\n", "tf.train.Checkpoint");
     assert_refused("notes.txt", b"some text", "not safetensors");
     assert_refused("nothing.npy", b"", "empty");
+}
+
+#[test]
+fn any_byte_but_zero_is_true() {
+    let expected = Tensor::new([false, true, true]);
+    gradtape::io::write_npy("mem://mask.npy", &expected).unwrap();
+    let npy = fs::read("mem://mask.npy").unwrap();
+    put("mem://mask.npy", &[&npy[..npy.len() - 2], &[255, 2]].concat());
+    let header = r#"{"mask":{"dtype":"BOOL","shape":[3],"data_offsets":[0,3]}}"#;
+    put("mem://mask.safetensors", &safetensors(header, &[0, 255, 2]));
+    assert!(
+        ["mem://mask.npy", "mem://mask.safetensors"].iter().all(|path| read_all(path).unwrap()["mask"] == expected)
+    );
+}
+
+#[test]
+fn a_member_of_an_unknown_dtype_hides_no_other() {
+    gradtape::io::write_npz("mem://odd.npz", [("odd", Tensor::new([1u8])), ("w", Tensor::new([1.0]))]).unwrap();
+    let whole = fs::read("mem://odd.npz").unwrap();
+    let find = |bytes: &[u8], text: &[u8]| bytes.windows(text.len()).position(|window| window == text);
+    let crc = |bytes: &[u8]| {
+        let mut crc = flate2::Crc::new();
+        crc.update(&bytes[find(bytes, b"\x93NUMPY").unwrap()..find(bytes, b"\n\x01").unwrap() + 2]);
+        crc.sum().to_le_bytes()
+    };
+    for (descr, name) in [(b"<f1", "float8"), (b"<W1", "unknown <W1")] {
+        let mut bytes = whole.clone();
+        bytes[find(&whole, b"|u1").unwrap()..][..3].copy_from_slice(descr);
+        if name != "float8" {
+            assert_refused("odd.npz", &bytes, "checksum");
+        }
+        let (old, new) = (crc(&whole), crc(&bytes));
+        while let Some(at) = find(&bytes, &old) {
+            bytes[at..][..4].copy_from_slice(&new);
+        }
+        put("mem://odd.npz", &bytes);
+        let file = gradtape::io::TensorFile::open("mem://odd.npz").unwrap();
+        assert_eq!(file.entries()[0].to_string(), format!("odd {name} [1]"));
+        assert_eq!(file.read_all().unwrap().into_keys().collect::<Vec<_>>(), ["w"]);
+    }
 }

@@ -107,7 +107,7 @@ fn every_dtype_is_exported_in_place() {
             assert_eq!((*versioned).dl_tensor.data.is_null(), x.numel() == 0);
             [dlpack::import(versioned).unwrap(), dlpack::import_legacy(legacy).unwrap()]
         };
-        assert!(copies.iter().all(|y| *y == x && (x.numel() == 0 || y.as_ptr() == x.as_ptr())));
+        assert!(copies.iter().all(|y| *y == x && (x.numel() <= 1 || y.as_ptr() == x.as_ptr())));
     }
 }
 
@@ -139,4 +139,29 @@ fn shared_memory_is_never_reused_for_a_result() {
     let borrowed = share(&variable.read());
     variable.assign_add(fresh());
     assert_eq!(borrowed, fresh());
+}
+
+#[test]
+fn a_single_element_and_anything_portable_is_aligned_for_tensorflow() {
+    let singles = DTYPES.map(|dtype| ramp(&[], dtype)).into_iter();
+    let singles = singles.chain([ramp(&[4], DType::F32).at(1), ramp(&[1, 1], DType::I32)]).map(|x| (x.clone(), x));
+    let matrix = ramp(&[3, 3], DType::F32);
+    let views = [matrix.at(1), matrix.t(), matrix.at(0).broadcast_to([2, 3]), Tensor::from(vec![1u8, 2, 3])];
+    for (x, exported) in singles.chain(views.map(|x| (x.clone(), dlpack::portable(&x).unwrap()))) {
+        // SAFETY: it has just been exported.
+        let y = unsafe { dlpack::import_legacy(dlpack::export_legacy(&exported).unwrap()) }.unwrap();
+        assert!(y == x && y.is_contiguous() && y.as_ptr().addr().is_multiple_of(64), "{x:?}");
+    }
+    assert_eq!(dlpack::portable(&matrix).unwrap().as_ptr(), matrix.as_ptr());
+}
+
+#[test]
+fn bools_that_are_neither_0_nor_1_are_true() {
+    static BYTES: [u8; 3] = [0, 255, 1];
+    let dtype = DLDataType { code: 6, bits: 8, lanes: 1 };
+    let dl_tensor = DLTensor { data: BYTES.as_ptr().cast_mut().cast(), dtype, ..view(&[2, 3], Some(&[0, 1]), 0) };
+    let mut managed = DLManagedTensor { dl_tensor, manager_ctx: null_mut(), deleter: None };
+    // SAFETY: it is valid, and over static values.
+    let mask = unsafe { dlpack::import_legacy(&mut managed) }.unwrap();
+    assert_eq!(mask.cast(DType::I32), Tensor::new([[0, 1, 1], [0, 1, 1]]));
 }

@@ -155,3 +155,22 @@ fn a_tensor_past_4_gib_is_read() {
     fs::remove(path).unwrap();
     assert_eq!(last.unwrap().to_vec::<u8>(), [7, 8, 9]);
 }
+
+#[test]
+fn a_rename_that_fails_among_shards_leaves_the_old_ones() {
+    let disk = Awkward::register("renames");
+    let save = |dtype| {
+        let tensors = [("a", ramp(&[2], dtype)), ("b", ramp(&[2], dtype))];
+        write_sharded_safetensors("renames://run/x.safetensors", tensors, &Metadata::new(), 1)
+    };
+    let state = || (fs::list("renames://run").unwrap(), read_all("renames://run").unwrap());
+    save(DType::F32).unwrap();
+    let before = state();
+    for count in 0..6 {
+        *disk.failing_rename.lock().unwrap() = Some(count);
+        assert_fails(save(DType::I64), Code::PermissionDenied, &["renames://run"]);
+        assert_eq!(state(), before);
+    }
+    save(DType::I64).unwrap();
+    assert_eq!((state().0, state().1["a"].dtype()), (before.0, DType::I64));
+}

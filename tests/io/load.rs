@@ -127,3 +127,48 @@ fn a_tied_variable_needs_one_name_and_one_value() {
     load(&[("weight", f64::NAN), ("bias", f64::NAN)]).unwrap();
     assert!(shared.read().item::<f64>().is_nan());
 }
+
+#[test]
+fn a_tensor_of_a_dtype_that_we_lack_is_unexpected_too() {
+    let header = r#"{"scale":{"dtype":"I8","shape":[1],"data_offsets":[0,1]}}"#;
+    put("mem://quantised.safetensors", &crate::safetensors(header, &[1]));
+    let (file, lenient) =
+        (TensorFile::open("mem://quantised.safetensors").unwrap(), LoadOptions::new().allow_missing("*"));
+    assert_fails(file.load_into(&layer(), &lenient), Code::InvalidArgument, &["unexpected: scale"]);
+    assert_eq!(file.load_into(&layer(), &lenient.allow_unexpected("scale")).unwrap().unused, ["scale"]);
+
+    let error = TensorFile::open(fixture("checkpoints")).unwrap().load_into(&layer(), &LoadOptions::new()).unwrap_err();
+    assert!(error.message().contains("int16/") && !error.message().contains("_OBJECT_GRAPH"), "{error}");
+}
+
+#[test]
+fn a_cast_may_round_but_not_overflow() {
+    let load = |value: Tensor, dtype| {
+        let variable = || Variable::new(Tensor::zeros([], dtype));
+        let layer = Layer { weight: variable(), bias: variable() };
+        load_tensors(&layer, [("bias", value)], &LoadOptions::new().cast(true).allow_missing("weight"))
+    };
+    for (value, dtype) in
+        [(Tensor::new(1i64 << 40), DType::I32), (Tensor::new(-1), DType::U8), (Tensor::new(f64::NAN), DType::I64)]
+    {
+        assert_fails(load(value, dtype), Code::InvalidArgument, &["out of range: bias"]);
+    }
+    for (value, dtype) in
+        [(Tensor::new(2.5), DType::I32), (Tensor::new(f64::NAN), DType::F16), (Tensor::new(7), DType::Bool)]
+    {
+        load(value, dtype).unwrap();
+    }
+}
+
+#[cfg(feature = "train")]
+#[test]
+fn a_batch_norm_needs_no_count_of_batches() {
+    let model = gradtape::nn::Sequential::new().layer(gradtape::nn::BatchNorm::new(2));
+    let tensors = ["0.weight", "0.bias", "0.running_mean", "0.running_var"].map(|name| (name, ones(&[2])));
+    assert_eq!(load_tensors(&model, tensors.clone(), &LoadOptions::new()).unwrap().missing, ["0.num_batches_tracked"]);
+    assert_fails(
+        load_tensors(&model, tensors[..3].to_vec(), &LoadOptions::new()),
+        Code::InvalidArgument,
+        &["running_var"],
+    );
+}

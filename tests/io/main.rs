@@ -9,6 +9,7 @@ mod foreign_files;
 mod keras;
 mod load;
 mod mock;
+mod mounts;
 mod tensorboard;
 mod writing;
 

@@ -12,6 +12,8 @@ pub struct Awkward {
     files: MemoryFileSystem,
     /// The bytes that may still be written, if that is limited.
     room: Arc<Mutex<Option<usize>>>,
+    /// Which rename fails, counted from the next as 0.
+    pub failing_rename: Arc<Mutex<Option<usize>>>,
     pub calls: Arc<Mutex<Vec<&'static str>>>,
 }
 
@@ -47,6 +49,10 @@ impl FileSystem for Awkward {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         self.note("rename");
+        let mut failing = self.failing_rename.lock().unwrap();
+        if failing.take().inspect(|count| *failing = count.checked_sub(1)) == Some(0) {
+            return Err(ErrorKind::PermissionDenied.into());
+        }
         self.files.rename(from, to)
     }
 

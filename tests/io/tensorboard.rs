@@ -76,3 +76,22 @@ fn the_callback_logs_losses_and_gradient_norms() {
     let means = ["3 train_epoch/loss -9.000", "3 validation/loss -27.000"];
     assert_eq!(logged, [&["2 train/loss -9.000"][..], &norms, &means].concat());
 }
+
+#[cfg(feature = "train")]
+#[test]
+fn a_resumed_run_tells_tensorboard_where_it_starts() {
+    use gradtape::data::{Loader, TensorDataset};
+    use gradtape::train::{TensorBoard, Trainer};
+    use gradtape::{Rng, nn::Linear, optim::Sgd};
+
+    let model = Linear::new(2, 1, &Rng::new(0));
+    let data = Loader::new(TensorDataset::new([ramp(&[3, 2], DType::F32)]).unwrap(), 1);
+    let optimizer = Sgd::new(&model, 0.1);
+    for epochs in [1, 2] {
+        let trainer = Trainer::new(&model, &optimizer, |[x], _| model.forward(x).mean(..)).progress(false);
+        let trainer = trainer.epochs(epochs).checkpoint("mem://runs/resumed.safetensors");
+        trainer.callback(TensorBoard::create("mem://runs/resumed").unwrap()).fit(&data).unwrap();
+    }
+    let starts = |file: &Vec<Vec<u8>>| file.iter().filter(|event| &event[9..] == b"\x10\x04\x3a\x02\x08\x01").count();
+    assert_eq!(records("mem://runs/resumed").iter().map(starts).collect::<Vec<_>>(), [0, 2]);
+}

@@ -86,3 +86,18 @@ fn what_a_format_cannot_hold_is_refused() {
     assert_fails(deep, Code::InvalidArgument, &["\"deep\"", "rank is 65"]);
     assert_fails(fs::list("mem://refused"), Code::NotFound, &[]);
 }
+
+#[test]
+fn a_path_holds_what_was_last_written_to_it_whole_or_in_shards() {
+    let path = "mem://replaced/model.safetensors";
+    crate::put("mem://replaced/notes.txt", b"kept");
+    for (value, (shard_bytes, files)) in (0..).zip([(None, 1), (Some(4), 4), (Some(8), 3), (None, 1), (Some(99), 2)]) {
+        let tensors = ["a", "b", "c"].map(|name| (name, Tensor::new(value)));
+        match shard_bytes {
+            Some(bytes) => write_sharded_safetensors(path, tensors, &Metadata::new(), bytes).unwrap(),
+            None => write_safetensors(path, tensors, &Metadata::new()).unwrap(),
+        }
+        assert!([path, "mem://replaced"].iter().all(|path| read_all(path).unwrap()["c"] == Tensor::new(value)));
+        assert_eq!(fs::list("mem://replaced").unwrap().len(), files + 1);
+    }
+}

@@ -14,7 +14,10 @@
 
 mod abi;
 
+use std::borrow::Cow;
 use std::ffi::c_void;
+
+use smallvec::smallvec;
 
 pub use abi::{DLDataType, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor};
 
@@ -28,7 +31,30 @@ const VERSION: DLPackVersion = DLPackVersion { major: 1, minor: 0 };
 /// The CPU, and the main memory that CUDA and ROCm have pinned.
 const MAIN_MEMORY: [i32; 3] = [1, 3, 11];
 
+/// TensorFlow ends the process when it computes on memory that does not start on a multiple of this.
+const ALIGNMENT: usize = 64;
+
+/// The tensor in a layout that every library takes: row-major, and aligned to 64 bytes. It is a copy only if need be.
+///
+/// TensorFlow needs both, and JAX refuses gaps between elements. Results of ops are aligned; slices, imports and tensors
+/// made from a `Vec` may not be.
+///
+/// # Errors
+/// If the tensor's values cannot be fetched from its device, or there is no room for a copy.
+pub fn portable(tensor: &Tensor) -> Result<Tensor> {
+    let tensor = tensor.fetched()?;
+    let strides = layout::row_major(tensor.shape());
+    if tensor.numel() == 0 || (tensor.is_contiguous() && tensor.as_ptr().addr().is_multiple_of(ALIGNMENT)) {
+        return Ok(tensor.view(tensor.shape(), strides, 0));
+    }
+    // A tensor of one element keeps it in its own header, so that is cut from a tensor of two.
+    let room = if tensor.numel() == 1 { Cow::Owned(tensor.view(&[2], smallvec![0], 0)) } else { tensor.clone() };
+    Ok(room.copied()?.view(tensor.shape(), strides, 0))
+}
+
 /// Lends a tensor, marked read-only. Its memory lives until the borrower calls the deleter, once, from any thread.
+///
+/// Only a single element may be copied, to align it. For TensorFlow and JAX, pass other tensors through [`portable`].
 ///
 /// # Errors
 /// If the tensor is not in main memory.
@@ -56,7 +82,8 @@ pub fn export_legacy(tensor: &Tensor) -> Result<*mut DLManagedTensor> {
     Ok(Box::into_raw(Box::new(DLManagedTensor { dl_tensor, manager_ctx, deleter: Some(delete) })))
 }
 
-/// Borrows a tensor. gradtape never writes to it, whether or not it is marked read-only.
+/// Borrows a tensor. gradtape never writes to it, whether or not it is marked read-only. Bools are copied if one is
+/// stored as neither 0 nor 1.
 ///
 /// The deleter runs exactly once: when the last tensor over the memory is dropped, or before an error is returned.
 ///
@@ -67,7 +94,7 @@ pub fn export_legacy(tensor: &Tensor) -> Result<*mut DLManagedTensor> {
 ///
 /// # Safety
 /// `managed` must be null, or valid and not used again by the caller. Its deleter must be callable from any thread.
-/// Until then the elements must stay valid (a bool is 0 or 1), and unwritten while gradtape may be reading them.
+/// Until then the elements must stay valid, and unwritten while gradtape may be reading them.
 pub unsafe fn import(managed: *mut DLManagedTensorVersioned) -> Result<Tensor> {
     ensure!(!managed.is_null(), "the DLPack tensor is a null pointer");
     // SAFETY: these two fields are in the same place in every version.
@@ -114,6 +141,7 @@ struct Lent {
 /// A view of `tensor`, and the boxed [`Lent`] that keeps it valid.
 fn lend(tensor: &Tensor) -> Result<(DLTensor, *mut c_void)> {
     ensure!(!tensor.is_opaque(), "DLPack lends main memory, but the tensor is on {}", tensor.device_name());
+    let tensor = if tensor.numel() == 1 && !tensor.is_borrowed() { &portable(tensor)? } else { tensor };
     let mut lent = Box::new(Lent {
         tensor: tensor.clone(),
         shape: tensor.shape().iter().map(|&size| size as i64).collect(),
@@ -180,9 +208,25 @@ unsafe fn borrow(view: *const DLTensor, loan: Box<dyn Send>) -> Result<Tensor> {
         strides.iter().map(|&stride| stride as isize).collect()
     };
     let start = if data.is_null() { data } else { data.wrapping_byte_add(byte_offset as usize) };
+    let stored = if dtype == DType::Bool { DType::U8 } else { dtype };
     // SAFETY: the elements are valid until the loan ends.
-    let tensor = unsafe { Tensor::from_raw_parts(start.cast(), &shape, &strides, dtype, move || drop(loan)) };
-    tensor.map_err(|error| error.context("the DLPack tensor"))
+    let tensor = unsafe { Tensor::from_raw_parts(start.cast(), &shape, &strides, stored, move || drop(loan)) };
+    let tensor = tensor.map_err(|error| error.context("the DLPack tensor"))?;
+    if dtype == DType::Bool { bools(tensor) } else { Ok(tensor) }
+}
+
+/// NumPy takes any byte but 0 as true, and Pillow's masks hold 255. In Rust that is no `bool`.
+fn bools(bytes: Tensor) -> Result<Tensor> {
+    let (shape, strides) = (bytes.shape().to_vec(), layout::Strides::from_slice(bytes.strides()));
+    let unrepeated: Vec<_> =
+        shape.iter().zip(&strides).map(|(&n, &step)| if step == 0 { n.min(1) } else { n }).collect();
+    let distinct = bytes.view(&unrepeated, strides.clone(), 0);
+    if distinct.row_major()?.values::<u8>().iter().any(|&byte| byte > 1) {
+        let copy = distinct.converted(DType::Bool)?;
+        return Ok(copy.view(&shape, layout::broadcast_strides(&unrepeated, copy.strides(), &shape), 0));
+    }
+    // SAFETY: each byte is 0 or 1, and they stay as they are while `bytes` holds the loan.
+    unsafe { Tensor::from_raw_parts(bytes.as_ptr(), &shape, &strides, DType::Bool, move || drop(bytes)) }
 }
 
 fn describe(DLDataType { code, bits, lanes }: DLDataType) -> String {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
+use super::optional::if_allowed;
 use super::{FileSystem, ReadableFile, WritableFile};
 
 /// The local disk, which serves plain paths and `file://`.
@@ -27,16 +28,13 @@ impl FileSystem for LocalFileSystem {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         match fs::metadata(to) {
             // Saving over a private file must not make it readable by others.
-            Ok(old) if old.is_file() => fs::set_permissions(from, old.permissions())?,
+            Ok(old) if old.is_file() => if_allowed(fs::set_permissions(from, old.permissions()))?,
             Ok(_) => return Err(io::Error::new(ErrorKind::InvalidInput, "it is a folder, a pipe or a device")),
             Err(_) => {}
         }
         fs::rename(from, to)?;
         // The new name is durable only once its folder is. Windows and some network mounts cannot sync one.
-        match File::open(folder_of(to)).and_then(|folder| folder.sync_all()) {
-            Err(error) if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidInput) => Ok(()),
-            outcome => outcome,
-        }
+        if_allowed(File::open(folder_of(to)).and_then(|folder| folder.sync_all()))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {

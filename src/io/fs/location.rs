@@ -6,6 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::optional::sync;
 use super::source::retry;
 use super::{FileSystem, LocalFileSystem, ReadableFile, WritableFile, is_scheme, registered};
 use crate::{Error, Result};
@@ -80,17 +81,31 @@ impl Location {
         Ok(names)
     }
 
+    fn temporary(&self) -> PathBuf {
+        // Random, because processes on several machines may share a folder and an id.
+        self.path.with_file_name(format!(".gradtape-{:016x}.tmp", RandomState::new().hash_one(std::process::id())))
+    }
+
+    /// Moves the file, if there is one, to a temporary name, from which a commit brings it back.
+    fn set_aside(&self) -> Result<Option<Staged>> {
+        match self.file_system.open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            opened => drop(opened.map_err(|error| self.blame(error))?),
+        }
+        let temporary = self.temporary();
+        self.file_system.rename(&self.path, &temporary).map_err(|error| self.blame(error))?;
+        Ok(Some(Staged { temporary, target: self.clone(), committed: false }))
+    }
+
     /// Writes and syncs this file's next contents, under a temporary name.
     pub fn stage(&self, fill: Fill<'_>) -> Result<Staged> {
-        // Random, because processes on several machines may share a folder and an id.
-        let name = format!(".gradtape-{:016x}.tmp", RandomState::new().hash_one(std::process::id()));
-        let staged = Staged { temporary: self.path.with_file_name(name), target: self.clone(), committed: false };
+        let staged = Staged { temporary: self.temporary(), target: self.clone(), committed: false };
         let write = || {
             let mut file = self.file_system.create(&staged.temporary)?;
             let mut buffered = BufWriter::new(Uninterrupted(&mut *file));
             fill(&mut buffered)?;
             buffered.into_inner().map_err(io::IntoInnerError::into_error)?.flush()?;
-            Ok(file.sync()?)
+            Ok(sync(&mut *file)?)
         };
         write().map_err(|error: Error| self.blame(error))?;
         Ok(staged)
@@ -130,6 +145,30 @@ impl Staged {
         target.file_system.rename(&self.temporary, &target.path).map_err(|error| target.blame(error))?;
         self.committed = true;
         Ok(())
+    }
+
+    /// Commits files of which the last lists the others. While they are a mix of old and new, there is no such list.
+    /// After an error the old files are put back.
+    pub fn commit_together(files: Vec<Self>) -> Result<()> {
+        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let replace = || {
+            for file in files.iter().rev() {
+                old.extend(file.target.set_aside()?);
+            }
+            files.into_iter().try_for_each(|file| {
+                new.push(file.target.clone());
+                file.commit()
+            })
+        };
+        let Err(error) = replace() else { return Ok(()) };
+        // The failure that led here is the one to report.
+        new.iter().rev().for_each(|file| _ = file.remove());
+        // One that cannot be moved back must not be deleted.
+        old.iter_mut().for_each(|file| file.committed = true);
+        match old.into_iter().rev().try_for_each(Self::commit) {
+            Ok(()) => Err(error),
+            Err(_) => Err(Error::new(error.code(), format!("{error}; the old files remain as `.gradtape-*.tmp`"))),
+        }
     }
 }
 

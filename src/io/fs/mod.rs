@@ -15,6 +15,7 @@
 mod local;
 mod location;
 mod memory;
+mod optional;
 mod source;
 
 use std::collections::HashMap;
@@ -23,8 +24,9 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
 pub use local::LocalFileSystem;
-pub(super) use location::Location;
+pub(super) use location::{Location, Staged};
 pub use memory::MemoryFileSystem;
+pub(super) use optional::sync;
 pub(super) use source::{Source, read_error};
 
 use crate::Result;
@@ -55,7 +57,7 @@ impl<T: Read + Seek + Send> ReadableFile for T {}
 
 /// An open file that is written from start to end. Writes may be short, or be interrupted.
 pub trait WritableFile: Write + Send {
-    /// Returns once all that was written would survive a crash.
+    /// Returns once all that was written would survive a crash. [`io::ErrorKind::Unsupported`] does not fail a save.
     fn sync(&mut self) -> io::Result<()>;
 }
 

@@ -28,6 +28,9 @@ const DTYPES: [(&str, DType); 7] = [
     ("b1", DType::Bool),
 ];
 
+/// How the name of a dtype that NumPy itself lacks begins.
+pub(super) const UNKNOWN: &str = "unknown";
+
 #[derive(Clone)]
 pub(super) struct Header {
     pub shape: Vec<usize>,
@@ -109,7 +112,7 @@ impl Header {
     }
 }
 
-/// Parses a dtype such as `<f4`: byte order, kind, size.
+/// Parses a dtype such as `<f4`: byte order, kind, size. Libraries add kinds, which are listed as they are written.
 fn parse_descr(descr: &str) -> Option<(StoredType, Endian)> {
     let (endian, code) = match descr.split_at_checked(1)? {
         ("<", code) => (Endian::Little, code),
@@ -120,20 +123,20 @@ fn parse_descr(descr: &str) -> Option<(StoredType, Endian)> {
     if let Some((_, dtype)) = DTYPES.iter().find(|row| row.0 == code) {
         return Some((Ok(*dtype), endian));
     }
-    let (kind, size) = code.split_at_checked(1)?;
-    let sized =
-        |name: &str| Some(format!("{name}{}", size.parse::<u8>().ok().filter(|n| n.is_power_of_two())? as u32 * 8));
-    let name = match kind {
-        "i" => sized("int")?,
-        "u" => sized("uint")?,
-        "c" => sized("complex")?,
-        "f" if matches!(size, "12" | "16") => "longdouble".into(),
-        "U" | "S" => "string".into(),
-        "O" => "object".into(),
-        "V" => "void".into(),
-        "M" => "datetime64".into(),
-        "m" => "timedelta64".into(),
-        _ => return None,
+    let (kind, size) = code.split_at_checked(1).filter(|(kind, _)| kind.bytes().all(|it| it.is_ascii_alphabetic()))?;
+    let bits = size.parse::<u8>().ok().map(|bytes| u32::from(bytes) * 8);
+    let name = match (kind, bits) {
+        ("i", Some(bits @ (8 | 16))) => format!("int{bits}"),
+        ("u", Some(bits @ (16 | 32 | 64))) => format!("uint{bits}"),
+        ("c", Some(bits @ (64 | 128 | 192 | 256))) => format!("complex{bits}"),
+        ("f", Some(8)) => "float8".into(),
+        ("f", Some(96 | 128)) => "longdouble".into(),
+        ("U" | "S", _) => "string".into(),
+        ("O", _) => "object".into(),
+        ("V", _) => "void".into(),
+        ("M", _) => "datetime64".into(),
+        ("m", _) => "timedelta64".into(),
+        _ => format!("{UNKNOWN} {descr}"),
     };
     Some((Err(name), endian))
 }

@@ -11,7 +11,7 @@ use rawzip::{
     CompressionMethod, ZipArchive, ZipArchiveEntryWayfinder, ZipArchiveWriter, ZipFileHeaderRecord, ZipLocator,
 };
 
-use super::header::Header;
+use super::header::{Header, UNKNOWN};
 use super::npy::{read_data, write_array};
 use crate::error::ensure;
 use crate::io::bytes::collect_named;
@@ -170,7 +170,12 @@ fn describe(archive: &Arc<Archive>, name: &str, record: &ZipFileHeaderRecord) ->
     if len > record.compressed_size_hint().saturating_mul(inflation) {
         return Err(corrupt(format!("{} stored bytes cannot hold {len}", record.compressed_size_hint())));
     }
-    let header = Header::read(&mut open_member(archive, member, method)?, len)?;
+    let mut stream = open_member(archive, member, method)?;
+    let header = Header::read(&mut stream, len)?;
+    if header.dtype.as_ref().is_err_and(|name| name.starts_with(UNKNOWN)) {
+        // Only the checksum tells a new dtype from a damaged one, and this member will never be read.
+        io::copy(&mut stream.take(len), &mut io::sink()).map_err(read_error)?;
+    }
     let owner = archive.clone();
     let load = move |shape: &[usize], dtype| {
         let mut stream = open_member(&owner, member, method)?;

@@ -1,14 +1,14 @@
 //! safetensors: the length of a JSON header, the header, then each tensor's bytes with no gaps.
 
+mod names;
 mod read;
 mod write;
 
+pub(super) use names::{INDEX_SUFFIX, index_of};
 pub(super) use read::{list, list_shards};
 pub use write::{write_safetensors, write_sharded_safetensors};
 
 use crate::DType;
-
-pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
 const METADATA_KEY: &str = "__metadata__";
 

@@ -1,6 +1,6 @@
 //! Listing a safetensors file, or an index of several.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path};
 use std::sync::Arc;
 
@@ -80,6 +80,13 @@ fn describe(source: &Arc<Source>, data_start: u64, name: &str, value: &Value) ->
         })
     };
     Ok(([from, to], Entry::new(source.location(), name, shape, dtype, Box::new(load))?))
+}
+
+/// The files that an index names, as it spells them.
+pub(super) fn shard_names(index: &Source) -> Result<BTreeSet<String>> {
+    let object = read_object(index, 0, index.len(), "the index")?;
+    let shards = object.get("weight_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
+    Ok(shards.filter_map(Value::as_str).map(str::to_owned).collect())
 }
 
 /// Lists the shards of an index as one file. The index decides which shard a name is read from.

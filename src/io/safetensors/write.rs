@@ -1,22 +1,26 @@
 //! Writing safetensors, as one file or as shards.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::Path;
 
 use crc32c::Crc32cWriter;
 use serde_json::{Map, Value, json};
 
-use super::{CHECKSUM_KEY, INDEX_SUFFIX, METADATA_KEY, checksum_seed, dtype_name};
+use super::names::{index_of, is_shard_name, shard_name};
+use super::read::shard_names;
+use super::{CHECKSUM_KEY, METADATA_KEY, checksum_seed, dtype_name};
 use crate::error::error;
 use crate::io::Metadata;
 use crate::io::bytes::{MAX_HEADER_BYTES, byte_count, collect_named, write_tensor};
-use crate::io::fs::{Location, write_atomic};
+use crate::io::fs::{Location, Source, Staged};
 use crate::{Code, Error, Result, Tensor};
 
-/// Writes named tensors and text to a safetensors file, [atomically](write_atomic).
+/// Writes named tensors and text to a safetensors file, [atomically](crate::io::fs::write_atomic).
 ///
 /// The same tensors and metadata give the same bytes. Each tensor gets a checksum, which other readers ignore.
+/// Shards that were written for the same path are replaced too.
 ///
 /// ```
 /// use gradtape::Tensor;
@@ -35,15 +39,41 @@ pub fn write_safetensors(
     tensors: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<Tensor>)>,
     metadata: &Metadata,
 ) -> Result<()> {
-    let tensors = collect_named(tensors)?;
-    write_atomic(path, |out| write_file(out, &tensors, metadata))
+    write_whole(&Location::new(path.as_ref())?, &collect_named(tensors)?, metadata)
+}
+
+fn write_whole(path: &Location, tensors: &[(String, Tensor)], metadata: &Metadata) -> Result<()> {
+    let stale = stored_shards(path);
+    path.stage(Box::new(|out| write_file(out, tensors, metadata)))?.commit()?;
+    let index = index_of(path);
+    if !stale.is_empty() && index.file_name() != path.file_name() {
+        remove_stale(&index)?;
+    }
+    remove_shards(path, &stale);
+    Ok(())
+}
+
+/// The shards of an earlier save to `path`. A file of any other name is not ours to delete.
+fn stored_shards(path: &Location) -> BTreeSet<String> {
+    let mut names = Source::open(&index_of(path)).and_then(|index| shard_names(&index)).unwrap_or_default();
+    names.retain(|name| is_shard_name(path, name));
+    names
+}
+
+/// Nothing lists them any more, so one that stays only takes room.
+fn remove_shards(path: &Location, names: &BTreeSet<String>) {
+    names.iter().for_each(|name| _ = path.sibling(name).remove());
+}
+
+fn remove_stale(file: &Location) -> Result<()> {
+    file.remove().map_err(|error| error.context("the new tensors are saved, but readers may still find old ones"))
 }
 
 /// Writes safetensors shards and their index, in Hugging Face's layout.
 ///
 /// For the path `model.safetensors` these are `model-00001-of-00002.safetensors` and so on, and
 /// `model.safetensors.index.json`. A shard has at most `max_shard_bytes` of data, unless one tensor is larger. All
-/// the files are written and synced before any replaces an old one.
+/// the files are written and synced before any replaces an old one. A whole file at `path` is replaced too.
 ///
 /// # Errors
 /// As [`write_safetensors`].
@@ -68,22 +98,22 @@ fn write_shards(path: &Location, tensors: &[(String, Tensor)], metadata: &Metada
     }
     shards.push(&tensors[first..]);
 
-    let name = path.file_name();
-    let stem = [INDEX_SUFFIX, ".safetensors"].iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(&name);
-    let (mut staged, mut weight_map) = (Vec::new(), Map::new());
+    let (mut staged, mut weight_map, mut stale) = (Vec::new(), Map::new(), stored_shards(path));
     for (index, shard) in shards.iter().enumerate() {
-        let file_name = format!("{stem}-{:05}-of-{:05}.safetensors", index + 1, shards.len());
+        let file_name = shard_name(path, index + 1, shards.len());
+        stale.remove(&file_name);
         staged.push(path.sibling(&file_name).stage(Box::new(|out| write_file(out, shard, metadata)))?);
         weight_map.extend(shard.iter().map(|(name, _)| (name.clone(), json!(file_name))));
     }
     let total_size: u64 = tensors.iter().map(|(_, tensor)| byte_count(tensor)).sum();
     let text = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
-    let index = path.sibling(&format!("{stem}{INDEX_SUFFIX}"));
+    let index = index_of(path);
     staged.push(index.stage(Box::new(|out| Ok(writeln!(out, "{text:#}")?)))?);
+    Staged::commit_together(staged)?;
 
-    // With an old index in place, a crash among the renames would leave a mix of old and new shards that still loads.
-    index.remove().or_else(|error| if error.code() == Code::NotFound { Ok(()) } else { Err(error) })?;
-    staged.into_iter().try_for_each(|file| file.commit())
+    remove_shards(path, &stale);
+    // Readers prefer a whole file to an index.
+    if path.file_name() != index.file_name() && path.open().is_ok() { remove_stale(path) } else { Ok(()) }
 }
 
 fn write_file(out: &mut dyn Write, tensors: &[(String, Tensor)], metadata: &Metadata) -> Result<()> {

@@ -6,9 +6,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use prost::Message;
 
-use super::summary::{Content, Event, Histogram, Image, Summary, Value};
+use super::summary::{Content, Event, Histogram, Image, SessionLog, Summary, Value};
 use crate::io::bytes::masked_crc;
-use crate::io::fs::{Location, WritableFile};
+use crate::io::fs::{Location, WritableFile, sync};
 use crate::{Result, Tensor};
 
 /// Logs scalars, histograms and images to a folder that `tensorboard --logdir` shows as one run.
@@ -38,6 +38,16 @@ impl EventWriter {
     pub fn create(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = Location::new(folder.as_ref())?;
         Ok(Self { file: Some(start_file(&folder)?), folder })
+    }
+
+    /// Says that the run goes on from a checkpoint, and that `step` is the next to be logged. TensorBoard then drops what
+    /// was logged earlier for that step and later ones.
+    ///
+    /// # Errors
+    /// Those of the file system.
+    pub fn resume_at(&mut self, step: u64) -> Result<()> {
+        // TensorBoard takes the first such mark in a folder for the start of the run, and only acts on later ones.
+        (0..2).try_for_each(|_| self.write(Event { step, session_log: Some(SessionLog::START), ..Event::default() }))
     }
 
     /// Logs a number, which TensorBoard keeps as an f32.
@@ -71,13 +81,17 @@ impl EventWriter {
     /// # Errors
     /// Those of the file system.
     pub fn sync(&mut self) -> Result<()> {
-        self.file.as_mut().map_or(Ok(()), |file| file.sync()).map_err(|error| self.folder.blame(error))
+        self.file.as_mut().map_or(Ok(()), |file| sync(&mut **file)).map_err(|error| self.folder.blame(error))
     }
 
     fn log(&mut self, tag: &str, content: Result<Content>, step: u64) -> Result<()> {
         let content = content.map_err(|error| error.context(format_args!("logging {tag:?}")))?;
         let summary = Summary { values: vec![Value { tag: tag.to_owned(), content: Some(content) }] };
-        let event = Event { wall_time: now().as_secs_f64(), step, file_version: None, summary: Some(summary) };
+        self.write(Event { step, summary: Some(summary), ..Event::default() })
+    }
+
+    fn write(&mut self, event: Event) -> Result<()> {
+        let event = Event { wall_time: now().as_secs_f64(), ..event };
         let mut file = self.file.take().map_or_else(|| start_file(&self.folder), Ok)?;
         append(&mut *file, &event).map_err(|error| self.folder.blame(error))?;
         self.file = Some(file);

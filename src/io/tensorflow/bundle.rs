@@ -45,7 +45,9 @@ pub(in crate::io) fn list(index: &Source) -> Result<Vec<Entry>> {
                 [] => bundle.read_whole(&record, shape, dtype),
                 _ => slices::assemble(&bundle, &key, &record.slices, shape, dtype),
             };
-            Entry::new(index.location(), &name, shape, dtype, Box::new(load))
+            let mut entry = Entry::new(index.location(), &name, shape, dtype, Box::new(load))?;
+            entry.is_note = entry.dtype_name() == "string";
+            Ok(entry)
         };
         describe().map_err(|error| about_tensor(&name, error))
     };
