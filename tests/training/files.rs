@@ -1,10 +1,9 @@
-//! IDX and CSV files.
+//! IDX files.
 
 use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
-use gradtape::Result;
-use gradtape::data::{CsvOptions, Table, read_csv, read_idx, read_mnist};
+use gradtape::data::{read_idx, read_mnist};
 use gradtape::prelude::*;
 
 use crate::{assert_says, put};
@@ -14,7 +13,7 @@ fn idx(kind: u8, shape: &[u32], values: &[u8]) -> Vec<u8> {
     [0, 0, kind, shape.len() as u8].into_iter().chain(sizes).chain(values.iter().copied()).collect()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -83,62 +82,4 @@ fn mnist_folders_are_read_by_their_usual_names_and_must_agree() {
     }
     file("emnist-letters-train-images-idx3-ubyte", &images);
     assert_says(read_mnist("mem://mnist").unwrap_err(), &["several datasets", "emnist-letters"]);
-}
-
-fn csv(text: impl AsRef<[u8]>, options: CsvOptions) -> Result<Table> {
-    read_csv(put(&format!("mem://{:?}/table.csv", std::thread::current().id()), text.as_ref()), &options)
-}
-
-#[test]
-fn csv_gives_the_same_table_however_it_was_saved() {
-    let new = CsvOptions::new;
-    let forms = [
-        ("a,b\n1.5,-2\n3,4000\n", new()),
-        ("\u{feff}\"a\",\"b\"\r\n\"1.5\",\"-2\"\r\n3,4e3", new()),
-        ("\ra , b,\r 1.5,\u{a0}-2,\r,,\r\r+3.,4000,,\r", new()),
-        ("a;b\n1,5;-2\n3;4000\n", new().delimiter(b';').decimal_comma(true)),
-        ("A \"title\r\n\r\na\tb\r\n1.5\t-2\r\n3\t4000\r\n", new().delimiter(b'\t').skip_lines(1)),
-        (",b,name,a\n0,-2,\"Smith,\nJ\",1.5\n1,4000,,3\n", new().columns(["a", "b"])),
-        ("a,b\n1.5,-2\nNA,4000\n", new().missing(3.0)),
-    ];
-    for (text, options) in forms {
-        let table = csv(text, options).unwrap();
-        assert_eq!(table.names(), ["a", "b"]);
-        assert_eq!(table.values(), &Tensor::new([[1.5, -2.0], [3.0, 4000.0]]), "{text:?}");
-    }
-}
-
-#[test]
-fn csv_columns_are_named_by_the_header_or_by_number() {
-    let table = csv("\u{feff}1,2,\n4,5,6\n", CsvOptions::new().header(false).missing(3.0)).unwrap();
-    assert_eq!(table.split_column("2").unwrap(), (Tensor::new([[1.0, 3.0], [4.0, 6.0]]), Tensor::new([2.0, 5.0])));
-    assert_says(table.split_column("label").unwrap_err(), &["no column \"label\"", "\"3\""]);
-    assert_eq!(csv("0,1\n4,5\n", CsvOptions::new().header(true)).unwrap().values(), &Tensor::new([[4.0, 5.0]]));
-    assert_says(csv("a,a\n1,2", CsvOptions::new()).unwrap().split_column("a").unwrap_err(), &["several columns"]);
-}
-
-#[test]
-fn csv_errors_give_the_line_the_column_and_the_cure() {
-    let cases: [(&[u8], &[&str]); 13] = [
-        (b"a,b\n1,2\n\n\n3,x\n", &["line 5, column 2 (\"b\"): \"x\""]),
-        (b"a,b\r\n1,2\r\n\r\n3,x\r\n", &["line 4, column 2"]),
-        (b"a,b\r1,2\r1e999,3\r", &["line 3, column 1", "not a finite number"]),
-        (b"a,b\n1,\n", &["line 2, column 2", "CsvOptions::missing"]),
-        (b"a,b\n1\n", &["line 2, column 2", "1 values, but line 1 has 2"]),
-        (b"a,b\n1,2,3\n", &["line 2, column 3", "3 values"]),
-        (b"a;b\n1;2\n", &["line 2, column 1", "';' separates"]),
-        (b"a;b\n1,5;2\n", &["line 2", "';' separates"]),
-        (b"a,b\n\"1,5\",2\n", &["line 2, column 1", "decimal_comma(true)"]),
-        (b"Sales\na,b\n1,2\n", &["line 2", "skip_lines"]),
-        (b"1,2\n3,4\n", &["line 1", "CsvOptions::header"]),
-        (b"a,b\n1,2\n\xe9", &["line 3", "UTF-8"]),
-        (b"a,b\n", &["no rows"]),
-    ];
-    for (text, parts) in cases {
-        assert_says(csv(text, CsvOptions::new()).unwrap_err(), &[&["table.csv"], parts].concat());
-    }
-    assert_says(
-        csv("a;b\n1.234;2", CsvOptions::new().delimiter(b';').decimal_comma(true)).unwrap_err(),
-        &["\"1.234\""],
-    );
 }
