@@ -1,9 +1,11 @@
 //! Replica groups whose replicas are the processes of an MPI job.
 
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
+use std::thread::{self, JoinHandle};
 
 use mpi::collective::SystemOperation;
-use mpi::environment::{Threading, Universe};
+use mpi::environment::Threading;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 
@@ -14,6 +16,8 @@ use crate::tensor::{DType, Element, Spec, TASK, Tensor};
 
 /// MPI counts in C `int`s, so a larger tensor goes in several messages.
 const MOST_IN_A_MESSAGE: usize = 1 << 28;
+/// The most bytes that one gather receives from all ranks together, since MPI libraries count those in an `int` too.
+const MOST_IN_A_GATHER: usize = 1 << 26;
 /// The bytes in which a rank says what it is about to do.
 const INTENT: usize = 256;
 const LEAVING: &str = "leaving";
@@ -25,8 +29,36 @@ struct Job {
     departed: Mutex<Option<usize>>,
     rank: usize,
     size: usize,
-    /// Finalises MPI when it is dropped.
-    _universe: Universe,
+    _library: Library,
+}
+
+/// MPI must be finalised by the thread that started it, and the last group may be dropped on any. So it gets its own.
+struct Library {
+    finalise: Sender<()>,
+    owner: Option<JoinHandle<()>>,
+}
+
+impl Library {
+    fn start() -> Result<(Self, Threading)> {
+        let ((report, started), (finalise, wait)) = (channel(), channel());
+        let owner = thread::Builder::new().name("mpi".into()).spawn(move || {
+            if let Some((_universe, threading)) = mpi::initialize_with_threading(Threading::Serialized) {
+                _ = report.send(threading);
+                _ = wait.recv();
+            }
+        })?;
+        let threading = started.recv().map_err(|_| {
+            error!(FailedPrecondition, "MPI starts only once in a process, and has: keep the first `ReplicaGroup`")
+        })?;
+        Ok((Self { finalise, owner: Some(owner) }, threading))
+    }
+}
+
+impl Drop for Library {
+    fn drop(&mut self) {
+        _ = self.finalise.send(());
+        _ = self.owner.take().map(JoinHandle::join);
+    }
 }
 
 impl ReplicaGroup {
@@ -49,18 +81,17 @@ impl ReplicaGroup {
 
 impl Job {
     fn join() -> Result<Self> {
-        let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized).ok_or_else(|| {
-            error!(FailedPrecondition, "MPI starts only once in a process, and has: keep the first `ReplicaGroup`")
-        })?;
+        let (library, threading) = Library::start()?;
         if threading < Threading::Serialized {
             return Err(error!(
                 Unavailable,
                 "the MPI library allows {threading:?} threading, but Serialized is needed"
             ));
         }
-        let (rank, size) = (universe.world().rank() as usize, universe.world().size() as usize);
+        let world = SimpleCommunicator::world();
+        let (rank, size) = (world.rank() as usize, world.size() as usize);
         TASK.get_or_init(|| rank);
-        Ok(Self { departed: Mutex::new(None), rank, size, _universe: universe })
+        Ok(Self { departed: Mutex::new(None), rank, size, _library: library })
     }
 
     /// Compares what the ranks are about to do. Left to itself, MPI would hang or mix up their data if they differed.
@@ -99,11 +130,12 @@ impl Transport for Job {
             }
             Collective::AllGather => Tensor::from_reader(result.shape(), result.dtype(), |all| {
                 let (bytes, mut received) = (ours.as_bytes(), Vec::new());
-                for (index, message) in bytes.chunks(MOST_IN_A_MESSAGE).enumerate() {
+                let most = (MOST_IN_A_GATHER / self.size).max(1);
+                for (index, message) in bytes.chunks(most).enumerate() {
                     received.resize(message.len() * self.size, 0u8);
                     world.all_gather_into(message, &mut received[..]);
                     for (row, part) in all.chunks_mut(bytes.len()).zip(received.chunks(message.len())) {
-                        row[index * MOST_IN_A_MESSAGE..][..part.len()].copy_from_slice(part);
+                        row[index * most..][..part.len()].copy_from_slice(part);
                     }
                 }
                 Ok(())

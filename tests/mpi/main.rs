@@ -28,6 +28,7 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = env::args().collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[1..] {
         ["--rank", "check", size] => check(&ReplicaGroup::mpi()?, size.parse().unwrap()),
+        ["--rank", "gather"] => gather(ReplicaGroup::mpi()?),
         ["--rank", "leave"] => leave(&ReplicaGroup::mpi()?),
         ["--rank", "train", folder, fate] => train(&ReplicaGroup::mpi()?, Path::new(folder), *fate == "killed"),
         _ => launch_all(),
@@ -55,6 +56,7 @@ fn launch_all() -> Result<()> {
     for ranks in [2, 3] {
         expect(mpirun(ranks, &["check", &ranks.to_string()]), true, &format!("task:{}/device:CPU:0 passed", ranks - 1));
     }
+    expect(mpirun(3, &["gather"]), true, "rank 2 has left");
     expect(mpirun(2, &["leave"]), false, "rank 1 has left the job");
 
     let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("mpi-{}", process::id()));
@@ -115,6 +117,16 @@ fn a_checkpoint_that_cannot_be_written_fails_every_rank(group: &ReplicaGroup) {
     let trainer = Trainer::new(&model, &optimizer, |batch, _| model.loss(batch)).checkpoint(within_a_file);
     let error = trainer.replicas(group).progress(false).fit(&data(6, 6)).unwrap_err();
     assert!(error.message().contains("on rank 0") && error.message().contains("run.safetensors"), "{error}");
+}
+
+/// Gathers more than fits in one message, and then leaves the job from another thread than joined it.
+fn gather(group: ReplicaGroup) -> Result<()> {
+    let part = |rank: usize| [rank as u8, 7, 8, 9, 10].repeat(5 << 20);
+    let (all, rank) = (group.all_gather(&Tensor::from(part(group.rank())))?, group.rank());
+    assert!(all.as_slice::<u8>() == Some(&(0..group.size()).map(part).collect::<Vec<_>>().concat()[..]));
+    std::thread::spawn(move || drop(group)).join().unwrap();
+    println!("rank {rank} has left");
+    Ok(())
 }
 
 /// One rank returns an error while the other waits for it.
