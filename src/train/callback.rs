@@ -69,12 +69,14 @@ impl<F: FnMut(&Run, &EpochReport) -> Result<()>> Callback for OnEpoch<F> {
 }
 
 /// How far training has come. The counts include what was done before a checkpoint that it resumed from.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Run {
     pub(super) position: super::position::Position,
     pub(super) batches: usize,
     pub(super) planned_steps: usize,
     pub(super) stop_asked: Cell<bool>,
+    pub(super) resumed: bool,
+    pub(super) notices: Vec<String>,
 }
 
 impl Run {
@@ -96,6 +98,16 @@ impl Run {
     /// The means over the steps of the epoch that is under way.
     pub fn epoch_means(&self) -> Metrics {
         self.position.totals.means()
+    }
+
+    /// Whether it goes on from a checkpoint.
+    pub fn is_resumed(&self) -> bool {
+        self.resumed
+    }
+
+    /// Where the checkpoint and the program disagreed, and which won. These are also written to standard error.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
     }
 
     /// Ends training before the next step. A checkpoint, if there is one, is saved first.

@@ -4,15 +4,11 @@ use std::collections::HashSet;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde_json::json;
-
+use super::base::{Base, is_frozen};
+use super::contents::{Contents, is_checkpoint};
 use super::invalid;
-use crate::io::{LoadOptions, Metadata, TensorFile, write_safetensors};
+use crate::io::{LoadOptions, Metadata, TensorFile, cast_in_range, write_safetensors};
 use crate::{Code, DType, Error, Module, Result, State, Variable, no_grad};
-
-const VERSION: &str = "1";
-const VERSION_KEY: &str = "gradtape.checkpoint.version";
-const PARTS_KEY: &str = "gradtape.checkpoint.parts";
 
 /// Saves and loads a model, together with any other named parts, such as an optimizer and a generator.
 ///
@@ -40,13 +36,15 @@ pub struct Checkpoint<'a> {
     parts: Vec<(String, &'a dyn Module)>,
     notes: Metadata,
     trainable_only: bool,
+    allow_other_base: bool,
     dtype: Option<DType>,
 }
 
 impl<'a> Checkpoint<'a> {
     /// A checkpoint of the model alone.
     pub fn new(model: &'a dyn Module) -> Self {
-        Self { model, parts: Vec::new(), notes: Metadata::new(), trainable_only: false, dtype: None }
+        let (parts, notes) = (Vec::new(), Metadata::new());
+        Self { model, parts, notes, trainable_only: false, allow_other_base: false, dtype: None }
     }
 
     /// Adds a part. An optimizer brings its moments, its learning rate and its place in its schedule.
@@ -68,9 +66,16 @@ impl<'a> Checkpoint<'a> {
     }
 
     /// Leaves the model's frozen parameters out when saving, and does not miss them when loading, as suits LoRA.
-    /// [Buffers](Variable::buffer) are still saved, since training changes them.
+    /// [Buffers](Variable::buffer) are still saved, since training changes them. So is a frozen parameter that the
+    /// checkpoint being replaced holds, since it may have been trained before it was frozen.
     pub fn trainable_only(self, trainable_only: bool) -> Self {
         Self { trainable_only, ..self }
+    }
+
+    /// Whether training may go on from frozen parameters other than those that [`trainable_only`](Self::trainable_only)
+    /// left out. By default that is an error when other parts are loaded with the model. A model alone takes any.
+    pub fn allow_other_base(self, allow_other_base: bool) -> Self {
+        Self { allow_other_base, ..self }
     }
 
     /// Saves the model's floats in this dtype. To load them into a model of another, see [`LoadOptions::cast`].
@@ -86,27 +91,48 @@ impl<'a> Checkpoint<'a> {
     /// Writes a temporary file, syncs it and renames it, so that `path` always holds a whole checkpoint.
     ///
     /// # Errors
-    /// Those of the file system, such as `ResourceExhausted` for a full disk. Any earlier file is then untouched.
+    /// `OutOfRange` if a value is too large for the dtype of [`save_as`](Self::save_as), and those of the file system,
+    /// such as `ResourceExhausted` for a full disk. Any earlier file is then untouched.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (variables, of_model) = (self.variables(), self.model.named_variables().len());
-        let (mut tensors, mut seen) = (Vec::new(), HashSet::new());
-        for (index, (name, variable)) in variables.iter().enumerate() {
-            if !(index < of_model && self.omits(variable)) && seen.insert(variable.id()) {
-                let dtype = self.dtype.filter(|_| index < of_model && variable.dtype().is_float());
-                tensors.push((name, no_grad(|| variable.read().cast(dtype.unwrap_or(variable.dtype())))));
+        let path = path.as_ref();
+        let base = match self.trainable_only {
+            true => Base::of(self.model, TensorFile::open(path).ok().filter(is_checkpoint).as_ref()),
+            false => Base::default(),
+        };
+        self.save_without(base, path)
+    }
+
+    /// Leaves out those of `base` that are frozen.
+    pub(super) fn save_without(&self, mut base: Base, path: &Path) -> Result<()> {
+        let (of_model, mut seen) = (self.model.named_variables(), HashSet::new());
+        for (name, variable) in &of_model {
+            if base.contains(name) && is_frozen(variable) {
+                seen.insert(variable.id());
+            } else {
+                base.0.remove(name);
             }
         }
-        let mut metadata = self.notes.clone();
-        metadata.insert(VERSION_KEY.into(), VERSION.into());
-        metadata.insert(PARTS_KEY.into(), json!(self.parts.iter().map(|part| &part.0).collect::<Vec<_>>()).to_string());
-        write_safetensors(path, tensors, &metadata)
+        let mut tensors = Vec::new();
+        for (index, (name, variable)) in self.variables().into_iter().enumerate() {
+            if seen.insert(variable.id()) {
+                let mut value = no_grad(|| variable.read());
+                if let Some(dtype) = self.dtype.filter(|_| index < of_model.len() && variable.dtype().is_float()) {
+                    let refuse = |error: Error| error.context(format_args!("{}: cannot save `{name}`", path.display()));
+                    value = cast_in_range(&value, dtype).map_err(refuse)?;
+                }
+                tensors.push((name, value));
+            }
+        }
+        let parts = self.parts.iter().map(|part| part.0.clone()).collect();
+        write_safetensors(path, tensors, &Contents { parts, base, notes: self.notes.clone() }.into_metadata())
     }
 
     /// Assigns every variable from a checkpoint, or from plain weights such as PyTorch's, and returns the notes.
     ///
     /// # Errors
     /// `InvalidArgument`, listing every name that is missing or unexpected, or has another shape or dtype. `DataLoss`
-    /// for a truncated or corrupt file, and `Unimplemented` for one of a later version. Nothing has then changed.
+    /// for a truncated or corrupt file, and `Unimplemented` for one of a later version. `FailedPrecondition` as
+    /// [`allow_other_base`](Self::allow_other_base) says. Nothing has then changed.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Metadata> {
         self.load_with(path, LoadOptions::new())
     }
@@ -116,35 +142,44 @@ impl<'a> Checkpoint<'a> {
     /// # Errors
     /// As for `load`.
     pub fn load_with(&self, path: impl AsRef<Path>, options: LoadOptions<'_>) -> Result<Metadata> {
-        self.load_file(&TensorFile::open(&path)?, path.as_ref(), options)
+        let file = TensorFile::open(&path)?;
+        let contents = Contents::of(&file).map_err(|error| error.context(path.as_ref().display()))?;
+        self.load_file(&file, &contents, options)?;
+        Ok(contents.notes)
     }
 
-    pub(super) fn load_file(&self, file: &TensorFile, path: &Path, mut options: LoadOptions<'_>) -> Result<Metadata> {
-        check_version(file, path)?;
-        let mut notes = file.metadata().clone();
-        notes.remove(VERSION_KEY);
-        let parts: Vec<String> = serde_json::from_str(&notes.remove(PARTS_KEY).unwrap_or("[]".into()))
-            .map_err(|_| Error::new(Code::DataLoss, format!("{}: its list of parts is corrupt", path.display())))?;
-        for part in parts.iter().filter(|part| !self.has_part(part)) {
+    pub(super) fn load_file(&self, file: &TensorFile, contents: &Contents, mut options: LoadOptions<'_>) -> Result<()> {
+        for part in contents.parts.iter().filter(|part| !self.has_part(part)) {
             options = options.allow_unexpected(format!("{part}.*"));
         }
-        for (name, _) in self.model.named_variables().iter().filter(|(_, variable)| self.omits(variable)) {
-            options = options.allow_missing(name);
+        if self.trainable_only {
+            options = self.left_out(&contents.base)?.into_iter().fold(options, LoadOptions::allow_missing);
         }
         let (variables, mut names) = (self.variables(), HashSet::new());
         if let Some((name, _)) = variables.iter().find(|(name, _)| !names.insert(name)) {
             return Err(invalid(format!("`{name}` names two variables: give the checkpoint's part another name")));
         }
-        file.load_into(&Variables(variables), &options)?;
-        Ok(notes)
+        file.load_into(&Variables(variables), &options).map(drop)
     }
 
-    fn has_part(&self, name: &str) -> bool {
+    /// The names that may be missing: the frozen ones, and those of `base` that have been thawed but not yet changed.
+    fn left_out(&self, base: &Base) -> Result<Vec<String>> {
+        let (mut variables, unchanged) = (self.model.named_variables(), base.unchanged_in(self.model));
+        variables.retain(|(name, variable)| is_frozen(variable) || unchanged.contains(name));
+        let names: Vec<_> = variables.into_iter().map(|(name, _)| name).collect();
+        let changed: Vec<_> = names.iter().filter(|name| base.contains(name) && !unchanged.contains(name)).collect();
+        if changed.is_empty() || self.parts.is_empty() || self.allow_other_base {
+            return Ok(names);
+        }
+        let message = format!(
+            "`trainable_only` left out frozen parameters whose values then were not those that they have now: \
+             {changed:?}. Load those values first or, if the change is meant, set `allow_other_base`"
+        );
+        Err(Error::new(Code::FailedPrecondition, message))
+    }
+
+    pub(super) fn has_part(&self, name: &str) -> bool {
         self.parts.iter().any(|part| part.0 == name)
-    }
-
-    fn omits(&self, variable: &Variable) -> bool {
-        self.trainable_only && is_frozen(variable)
     }
 
     /// Those of the model, and then those of each part.
@@ -162,17 +197,6 @@ impl fmt::Debug for Checkpoint<'_> {
         let parts: Vec<_> = self.parts.iter().map(|part| &part.0).collect();
         f.debug_struct("Checkpoint").field("parts", &parts).field("notes", &self.notes).finish_non_exhaustive()
     }
-}
-
-pub(super) fn check_version(file: &TensorFile, path: &Path) -> Result<()> {
-    let Some(version) = file.metadata().get(VERSION_KEY).filter(|version| *version != VERSION) else { return Ok(()) };
-    let message = format!("it is a checkpoint of version {version:?}, and this gradtape reads version {VERSION}");
-    Err(Error::new(Code::Unimplemented, message).context(path.display()))
-}
-
-/// Whether training leaves it as it is.
-pub(super) fn is_frozen(variable: &Variable) -> bool {
-    !variable.is_trainable() && !variable.is_buffer()
 }
 
 /// Variables under names of any form.
@@ -195,12 +219,15 @@ pub struct Autosave {
     pub(super) path: PathBuf,
     pub(super) every_steps: Option<usize>,
     pub(super) trainable_only: bool,
+    pub(super) allow_other_base: bool,
+    pub(super) override_learning_rate: bool,
 }
 
 impl Autosave {
     /// Saves to this file at the start, after each epoch, and when training stops.
     pub fn new(path: impl AsRef<Path>) -> Self {
-        Self { path: path.as_ref().to_owned(), every_steps: None, trainable_only: false }
+        let path = path.as_ref().to_owned();
+        Self { path, every_steps: None, trainable_only: false, allow_other_base: false, override_learning_rate: false }
     }
 
     /// Also saves each time that this many more steps are done.
@@ -213,9 +240,21 @@ impl Autosave {
         Self { every_steps: Some(steps), ..self }
     }
 
-    /// See [`Checkpoint::trainable_only`].
+    /// Leaves out the parameters that have been frozen and unchanged since the run began. See
+    /// [`Checkpoint::trainable_only`].
     pub fn trainable_only(self, trainable_only: bool) -> Self {
         Self { trainable_only, ..self }
+    }
+
+    /// See [`Checkpoint::allow_other_base`].
+    pub fn allow_other_base(self, allow_other_base: bool) -> Self {
+        Self { allow_other_base, ..self }
+    }
+
+    /// Whether a resumed run takes the learning rate that its optimizer was given. By default it takes the stored one,
+    /// which a callback may have changed, and says so if they differ.
+    pub fn override_learning_rate(self, override_learning_rate: bool) -> Self {
+        Self { override_learning_rate, ..self }
     }
 }
 

@@ -1,37 +1,43 @@
 //! The training loop.
 
-use std::cell::Cell;
-use std::collections::HashSet;
+use std::io::{Write, stderr};
 
-use super::checkpoint::{Variables, check_version, is_frozen};
+use super::best::Best;
+use super::health::Health;
 use super::metrics::Totals;
 use super::position::Position;
 use super::progress::Progress;
 use super::replicas::{Replicas, Spread};
-use super::{Callback, Checkpoint, EpochReport, Metrics, Run, StepReport, Trainer, invalid};
+use super::session::Session;
+use super::{Callback, EpochReport, Metrics, Run, StepReport, Trainer, invalid};
 use crate::data::Loader;
-use crate::io::{LoadOptions, TensorFile};
-use crate::{Code, Error, Module, Result, Variable, no_grad};
-
-const POSITION_KEY: &str = "gradtape.trainer.position";
-const DATA_KEY: &str = "gradtape.trainer.data";
+use crate::{Code, Error, Result, Variable};
 
 impl<const N: usize> Trainer<'_, N> {
     /// Trains, and returns a report of each epoch, those before a resumed checkpoint included.
     ///
     /// # Errors
     /// `InvalidArgument` if a loss or gradient is not finite. The weights, running statistics and random state are then
-    /// as they were before that step, and the message names the op and line that are to blame. Also any error of the
-    /// data, the loss, a callback or a checkpoint.
+    /// as they were before that step, and the message names the op and line that are to blame. It is the same code if
+    /// a weight, a buffer or the optimizer's state has overflowed, which is checked after each epoch and before each
+    /// save, so that the last checkpoint stays good. Also any error of the data, the loss, a callback or a checkpoint.
     pub fn fit(&mut self, data: &Loader<N>) -> Result<Vec<EpochReport>> {
         require_batches(data, "training")?;
         self.validation.iter().try_for_each(|data| require_batches(data, "validation"))?;
         if self.step.model.trainable_variables().is_empty() {
             return Err(Error::new(Code::FailedPrecondition, "the model has nothing to train: all of it is frozen"));
         }
-        let run =
-            Run { position: Position::default(), batches: data.len(), planned_steps: 0, stop_asked: Cell::new(false) };
-        let mut session = Session { best: self.copy_for_best(), trainer: self, data, run, progress: None };
+        let restores = self.early_stopping.as_ref().is_some_and(|rule| rule.restore_best);
+        let mut session = Session {
+            run: Run { batches: data.len(), ..Run::default() },
+            best: restores.then(|| Best::new(self.step.model)),
+            health: Health::before_training(&self.whole_state().variables()),
+            standing: Default::default(),
+            saves: Default::default(),
+            progress: None,
+            trainer: self,
+            data,
+        };
         let _spread = session.start()?;
         session.train()?;
         Ok(session.run.position.history)
@@ -50,43 +56,10 @@ impl<const N: usize> Trainer<'_, N> {
         }
         Ok(totals.means())
     }
-
-    /// All that a forward pass can change.
-    fn forward_state(&self) -> Checkpoint<'_> {
-        self.state.clone().with("trainer.rng", &self.step.rng)
-    }
-
-    fn copy_for_best(&self) -> Option<Best> {
-        self.early_stopping.as_ref().filter(|rule| rule.restore_best)?;
-        let (mut live, mut seen) = (self.step.model.named_variables(), HashSet::new());
-        live.retain(|(_, variable)| !is_frozen(variable) && seen.insert(variable.id()));
-        let copy =
-            |(name, variable): &(String, Variable)| (name.clone(), Variable::buffer(no_grad(|| variable.read())));
-        Some(Best { kept: Variables(live.iter().map(copy).collect()), live: Variables(live) })
-    }
 }
 
 fn require_batches<const N: usize>(data: &Loader<N>, purpose: &str) -> Result<()> {
     if data.is_empty() { Err(invalid(format!("there is no {purpose} data: {data}"))) } else { Ok(()) }
-}
-
-/// The variables that training changes, and their values at the end of the best epoch.
-struct Best {
-    live: Variables,
-    kept: Variables,
-}
-
-fn copy(from: &Variables, to: &Variables) {
-    from.0.iter().zip(&to.0).for_each(|((_, from), (_, to))| to.assign(from));
-}
-
-/// One call of `fit`.
-struct Session<'s, 'a, const N: usize> {
-    trainer: &'s mut Trainer<'a, N>,
-    data: &'s Loader<N>,
-    run: Run,
-    best: Option<Best>,
-    progress: Option<Progress>,
 }
 
 impl<const N: usize> Session<'_, '_, N> {
@@ -96,9 +69,25 @@ impl<const N: usize> Session<'_, '_, N> {
         self.replicas().agree(resumed)?;
         let position = Position::decode(&self.replicas().share(&self.run.position.encode(), 0)?);
         self.run.position = position.ok_or_else(|| invalid("the ranks run different versions of gradtape"))?;
+        self.run.resumed = self.replicas().any(vec![self.run.resumed])?[0];
+        self.follow_the_leaders_best()?;
+        for notice in &self.run.notices {
+            // A closed pipe is no reason to stop training.
+            _ = writeln!(stderr(), "note: {notice}");
+        }
         let state = self.trainer.forward_state().variables().into_iter().map(|(_, variable)| variable);
         self.trainer.step.replicas.buffers = state.filter(Variable::is_buffer).collect();
         self.replicas().spread(self.checkpoint().variables())
+    }
+
+    /// Only the leader has read which frozen variables the checkpoint keeps for the best epoch.
+    fn follow_the_leaders_best(&mut self) -> Result<()> {
+        let Some(best) = &mut self.best else { return Ok(()) };
+        let kept: Vec<_> = best.kept.0.iter().map(|(name, _)| name).collect();
+        let kept = self.trainer.step.replicas.share(&serde_json::json!(kept).to_string(), 0)?;
+        let kept: Vec<String> = serde_json::from_str(&kept).unwrap_or_default();
+        best.follow(|name, _| kept.iter().any(|it| it == name));
+        Ok(())
     }
 
     fn replicas(&self) -> &Replicas {
@@ -115,6 +104,7 @@ impl<const N: usize> Session<'_, '_, N> {
 
         while self.run.history().len() < epochs && self.has_work()? {
             self.take_steps()?;
+            self.check_health()?;
             if self.run.position.batch < self.run.batches {
                 // Saved before the epoch is closed, so that a longer run can go on from the middle of it.
                 self.save()?;
@@ -126,8 +116,8 @@ impl<const N: usize> Session<'_, '_, N> {
             self.close_epoch()?;
             self.save()?;
         }
-        if let Some(best) = self.best.as_ref().filter(|_| self.best_epoch().is_ok_and(|epoch| epoch > 0)) {
-            copy(&best.kept, &best.live);
+        if let (Ok(1..), Some(best)) = (self.best_epoch(), &self.best) {
+            best.restore();
         }
         self.notify(|callback, run| callback.on_end(run))
     }
@@ -169,19 +159,21 @@ impl<const N: usize> Session<'_, '_, N> {
         let report = EpochReport { epoch, steps: position.steps, train, validation };
         position.history.push(report.clone());
         position.batch = 0;
-        if let (true, Some(best)) = (self.best_epoch()? == epoch, &self.best) {
-            copy(&best.live, &best.kept);
+        if let (true, Some(best)) = (self.best_epoch()? == epoch, &mut self.best) {
+            best.keep(epoch, |_| true);
         }
         self.notify(|callback, run| callback.on_epoch(run, &report))
     }
 
-    fn best_epoch(&self) -> Result<usize> {
-        self.trainer.early_stopping.as_ref().map_or(Ok(0), |rule| rule.best_epoch(self.run.history()))
+    fn best_epoch(&mut self) -> Result<usize> {
+        let Some(rule) = &self.trainer.early_stopping else { return Ok(0) };
+        rule.best_epoch(&mut self.standing, self.run.history())
     }
 
     /// Whether there are steps to take or an epoch to close, and no reason to stop.
-    fn has_work(&self) -> Result<bool> {
-        let early = self.trainer.early_stopping.as_ref().map_or(Ok(false), |rule| rule.is_due(self.run.history()))?;
+    fn has_work(&mut self) -> Result<bool> {
+        let rule = self.trainer.early_stopping.as_ref();
+        let early = rule.map_or(Ok(false), |rule| rule.is_due(&mut self.standing, self.run.history()))?;
         let unfinished = self.run.steps() < self.run.planned_steps || self.run.position.batch > 0;
         Ok(unfinished && !early && !self.run.stop_asked.get())
     }
@@ -191,51 +183,30 @@ impl<const N: usize> Session<'_, '_, N> {
         let shown = self.progress.iter_mut().try_for_each(|progress| tell(progress, &self.run));
         let told = shown.and_then(|()| self.trainer.callbacks.iter_mut().try_for_each(|it| tell(&mut **it, &self.run)));
         self.replicas().agree(told)?;
+        self.best.iter_mut().for_each(Best::follow_thawed);
         self.run.stop_asked.set(self.replicas().any(vec![self.run.stop_asked.get()])?[0]);
         Ok(())
     }
 
-    fn checkpoint(&self) -> Checkpoint<'_> {
-        let trainable_only = self.trainer.autosave.as_ref().is_some_and(|autosave| autosave.trainable_only);
-        let checkpoint = self
-            .trainer
-            .forward_state()
-            .with("trainer.optimizer", self.trainer.step.optimizer)
-            .trainable_only(trainable_only);
-        self.best.iter().fold(checkpoint, |checkpoint, best| checkpoint.with("trainer.best", &best.kept as &dyn Module))
+    /// Not after each step, where it would be as costly as the update. A spoilt weight fails the next step anyway.
+    fn check_health(&self) -> Result<()> {
+        let _scope = self.replicas().scope();
+        let checked = self.health.check(&self.trainer.whole_state().variables()).map_err(|error| {
+            if error.code() != Code::InvalidArgument {
+                return error;
+            }
+            let kept = self.saves.last_step.map(|step| format!(" The checkpoint of step {step} is kept."));
+            let cure = "Look for huge values in the data, clip the gradients, or lower the learning rate.";
+            invalid(format!("by step {}, {error}.{} {cure}", self.run.steps(), kept.unwrap_or_default()))
+        });
+        self.replicas().agree(checked)
     }
 
-    fn save(&self) -> Result<()> {
-        self.replicas().agree(if self.replicas().leads() { self.write() } else { Ok(()) })
-    }
-
-    fn write(&self) -> Result<()> {
-        let Some(autosave) = &self.trainer.autosave else { return Ok(()) };
-        self.checkpoint().note(POSITION_KEY, self.run.position.encode()).note(DATA_KEY, self.data).save(&autosave.path)
-    }
-
-    fn resume(&mut self) -> Result<()> {
-        let Some(path) = self.trainer.autosave.as_ref().map(|autosave| &autosave.path) else { return Ok(()) };
-        let file = match TensorFile::open(path) {
-            // A path that cannot be written should fail now, and not after an epoch.
-            Err(error) if error.code() == Code::NotFound => return self.write(),
-            opened => opened?,
-        };
-        check_version(&file, path)?;
-        let refuse =
-            |code, reason: String| Error::new(code, format!("cannot resume from {}: {reason}", path.display()));
-        let (Some(position), Some(data)) = (file.metadata().get(POSITION_KEY), file.metadata().get(DATA_KEY)) else {
-            let reason = "no trainer saved it. Load it with `Checkpoint::load`, and give the trainer another path";
-            return Err(refuse(Code::FailedPrecondition, reason.into()));
-        };
-        let position =
-            Position::decode(position).ok_or_else(|| refuse(Code::DataLoss, "its position is corrupt".into()))?;
-        if position.batch > 0 && *data != self.data.to_string() {
-            let reason = format!("it is partway through {data}, but the data is now {}", self.data);
-            return Err(refuse(Code::FailedPrecondition, reason));
+    fn save(&mut self) -> Result<()> {
+        if self.replicas().any(vec![self.trainer.autosave.is_some()])?[0] {
+            self.check_health()?;
         }
-        self.checkpoint().load_file(&file, path, LoadOptions::new())?;
-        self.run.position = position;
-        Ok(())
+        let written = if self.replicas().leads() { self.write() } else { Ok(()) };
+        self.replicas().agree(written)
     }
 }

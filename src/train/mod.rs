@@ -21,13 +21,19 @@
 //! # Ok::<(), gradtape::Error>(())
 //! ```
 
+mod base;
+mod best;
 mod callback;
 mod checkpoint;
+mod contents;
 mod fit;
+mod health;
 mod metrics;
 mod position;
 mod progress;
 mod replicas;
+mod resume;
+mod session;
 mod shards;
 mod step;
 mod stopping;

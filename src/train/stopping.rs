@@ -9,7 +9,7 @@ use crate::Result;
 #[must_use]
 pub struct EarlyStopping {
     patience: usize,
-    metric: String,
+    pub(super) metric: String,
     /// What to multiply the metric by, so that lower is better.
     sign: f64,
     min_delta: f64,
@@ -47,21 +47,34 @@ impl EarlyStopping {
         Self { restore_best, ..self }
     }
 
-    /// The number of the best epoch, or 0 if none has a usable figure.
-    pub(super) fn best_epoch(&self, history: &[EpochReport]) -> Result<usize> {
-        let (mut best_epoch, mut best) = (0, f64::INFINITY);
-        for report in history {
+    /// The number of the best epoch, or 0 if none has a usable figure. It reads only what `standing` has not seen.
+    pub(super) fn best_epoch(&self, standing: &mut Standing, history: &[EpochReport]) -> Result<usize> {
+        for report in &history[standing.seen..] {
+            // A figure of training cannot be compared with one of validation, which a resumed run may have added.
+            if report.validation.is_some() != standing.validated {
+                *standing = Standing { seen: standing.seen, validated: !standing.validated, best: None };
+            }
             let metrics = report.validation.as_ref().unwrap_or(&report.train);
             let absent = || invalid(format!("early stopping follows `{}`, but there is only: {metrics}", self.metric));
             let value = self.sign * metrics.get(&self.metric).ok_or_else(absent)?;
-            if value < best - self.min_delta {
-                (best_epoch, best) = (report.epoch, value);
+            if value < standing.best.map_or(f64::INFINITY, |(_, best)| best) - self.min_delta {
+                standing.best = Some((report.epoch, value));
             }
+            standing.seen += 1;
         }
-        Ok(best_epoch)
+        Ok(standing.best.map_or(0, |(epoch, _)| epoch))
     }
 
-    pub(super) fn is_due(&self, history: &[EpochReport]) -> Result<bool> {
-        Ok(history.len() - self.best_epoch(history)? >= self.patience)
+    pub(super) fn is_due(&self, standing: &mut Standing, history: &[EpochReport]) -> Result<bool> {
+        Ok(history.len() - self.best_epoch(standing, history)? >= self.patience)
     }
+}
+
+/// The best of the epochs that a rule has seen.
+#[derive(Default)]
+pub(super) struct Standing {
+    seen: usize,
+    validated: bool,
+    /// Its number, and its figure times the rule's sign.
+    best: Option<(usize, f64)>,
 }

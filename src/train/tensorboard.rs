@@ -54,6 +54,10 @@ impl TensorBoard {
 }
 
 impl Callback for TensorBoard {
+    fn on_start(&mut self, run: &Run) -> Result<()> {
+        if run.is_resumed() { self.log.resume_at(run.steps() as u64 + 1) } else { Ok(()) }
+    }
+
     fn on_step(&mut self, run: &Run, report: &StepReport) -> Result<()> {
         if !run.steps().is_multiple_of(self.every) {
             return Ok(());

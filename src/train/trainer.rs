@@ -158,6 +158,16 @@ impl<'a, const N: usize> Trainer<'a, N> {
     pub fn on_epoch<R: Fallible<()>>(self, mut hook: impl FnMut(&Run, &EpochReport) -> R + 'a) -> Self {
         self.callback(OnEpoch(move |run: &Run, epoch: &EpochReport| hook(run, epoch).into_result()))
     }
+
+    /// All that a forward pass can change.
+    pub(super) fn forward_state(&self) -> Checkpoint<'_> {
+        self.state.clone().with("trainer.rng", &self.step.rng)
+    }
+
+    /// All that a step can change.
+    pub(super) fn whole_state(&self) -> Checkpoint<'_> {
+        self.forward_state().with("trainer.optimizer", self.step.optimizer)
+    }
 }
 
 impl<const N: usize> fmt::Debug for Trainer<'_, N> {

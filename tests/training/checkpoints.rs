@@ -123,9 +123,9 @@ fn every_misfit_is_listed_at_once_and_nothing_changes() {
 #[test]
 fn another_version_is_refused() {
     let model = LayerNorm::new(2);
-    let metadata = Metadata::from([("gradtape.checkpoint.version".into(), "2".into())]);
+    let metadata = Metadata::from([("gradtape.checkpoint.version".into(), "3".into())]);
     write_safetensors("mem://future", values(&model), &metadata).unwrap();
-    assert_says(Checkpoint::new(&model).load("mem://future").unwrap_err(), &["version \"2\"", "reads version 1"]);
+    assert_says(Checkpoint::new(&model).load("mem://future").unwrap_err(), &["version \"3\"", "reads version 1"]);
 }
 
 #[test]

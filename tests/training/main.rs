@@ -1,6 +1,7 @@
 //! The training library: layers, optimizers, data, the loop and checkpoints.
 
 mod checkpoints;
+mod csv;
 mod data;
 mod files;
 mod job;
@@ -10,6 +11,7 @@ mod layers;
 mod mock;
 mod models;
 mod optim;
+mod resuming;
 mod trainer;
 
 use gradtape::prelude::*;

@@ -1,0 +1,49 @@
+//! Notices state that training has spoilt. A finite loss and finite gradients do not rule that out: a weight, a moment
+//! or a running variance can overflow all the same.
+
+use std::collections::HashSet;
+
+use crate::{Error, Result, TensorId, Variable, no_grad};
+
+/// What was not finite before training, such as a mask of -∞, and may stay so.
+pub(super) struct Health {
+    with_infinities: HashSet<TensorId>,
+    with_nans: HashSet<TensorId>,
+}
+
+impl Health {
+    pub(super) fn before_training(variables: &[(String, Variable)]) -> Self {
+        let mut health = Self { with_infinities: HashSet::new(), with_nans: HashSet::new() };
+        for (name, variable) in variables.iter().filter(|(name, variable)| check_finite(name, variable).is_err()) {
+            let has_nan = check_no_nan(name, variable).is_err();
+            if has_nan { &mut health.with_nans } else { &mut health.with_infinities }.insert(variable.id());
+        }
+        health
+    }
+
+    pub(super) fn check(&self, variables: &[(String, Variable)]) -> Result<()> {
+        variables.iter().try_for_each(|(name, variable)| match variable.id() {
+            id if self.with_nans.contains(&id) => Ok(()),
+            id if self.with_infinities.contains(&id) => check_no_nan(name, variable),
+            _ => check_finite(name, variable),
+        })
+    }
+}
+
+fn check_finite(name: &str, variable: &Variable) -> Result<()> {
+    if !variable.dtype().is_float() {
+        return Ok(());
+    }
+    no_grad(|| variable.read().check_numerics(name)).map(drop).map_err(without_own_line)
+}
+
+fn check_no_nan(name: &str, variable: &Variable) -> Result<()> {
+    no_grad(|| variable.read().check_range(f64::NEG_INFINITY, f64::INFINITY, name)).map(drop).map_err(without_own_line)
+}
+
+fn without_own_line(error: Error) -> Error {
+    match error.message().split_once(concat!(", at ", file!())) {
+        Some((message, _)) => Error::new(error.code(), message),
+        None => error,
+    }
+}
