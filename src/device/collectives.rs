@@ -6,6 +6,7 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use super::Device;
+use super::guarded::guarded;
 use super::parallel::components_of;
 use crate::eager::Scope;
 use crate::eager::facts::{AxisMap, Crossing};
@@ -74,7 +75,8 @@ pub(super) enum Collective {
 
 /// What carries values between replicas.
 pub(super) trait Transport: Send + Sync + RefUnwindSafe {
-    /// The result that all replicas get, given the values of the local ones. All are in main memory.
+    /// The result that all replicas get, given the values of the local ones. All are on one device: main memory,
+    /// unless the replicas are devices that compile.
     fn exchange(&self, collective: Collective, local: Vec<Tensor>, result: &Spec) -> Result<Tensor>;
 }
 
@@ -231,6 +233,21 @@ fn exchange(call: &mut Call) -> Result<Vec<Tensor>> {
     let device = if group.is_parallel() { group.device.clone() } else { call.input(0).device() };
     let components = components_of(&device.import(call.input(0))?);
     ensure!(components.len() == group.local.len(), "the tensor is on {device}, which is not part of the group");
-    let local = components.iter().map(|x| Device::cpu(0).import(x)).collect::<Result<_>>()?;
+    let peers = group.device.components().filter(|_| group.device.compiles());
+    if let (Collective::AllReduce, Some(peers)) = (collective, peers)
+        && let Some(sums) = reduced_by_devices(peers, &components)?
+    {
+        return Ok(vec![device.wrap(Box::new(sums), &call.outputs[0])?]);
+    }
+    let meeting_place = peers.map_or_else(|| Device::cpu(0), |peers| peers[0].clone());
+    let local = components.iter().map(|x| meeting_place.import(x)).collect::<Result<_>>()?;
     Ok(vec![device.import(&group.transport.exchange(collective, local, &call.outputs[0])?)?])
+}
+
+/// The sum on each of the devices, if they can [make it themselves](super::CustomDevice::all_reduce).
+fn reduced_by_devices(devices: &[Device], parts: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
+    let drivers: Vec<_> = devices.iter().map(|device| &*device.0.driver).collect();
+    let Some(sums) = guarded(|| drivers[0].sum_among(&drivers, parts))? else { return Ok(None) };
+    ensure!(sums.len() == devices.len(), "`all_reduce` returned {} buffers for {} devices", sums.len(), devices.len());
+    devices.iter().zip(sums).map(|(device, sum)| device.wrap(sum, parts[0].spec()).map(Some)).collect()
 }

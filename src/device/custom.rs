@@ -1,12 +1,12 @@
 //! The trait that a device implements, and what it is given.
 
-use std::any::{Any, type_name};
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::executable::Executable;
+use super::buffers::{AnyBuffer, buffer_of, erased};
+use super::executable::{AnyExecutable, Executable};
 use super::program::{Operation, Program};
-use crate::eager::backend::Remote;
 use crate::eager::{Attrs, Call, Input, Line, Op};
 use crate::error::{Result, ensure, error};
 use crate::state::Variable;
@@ -84,7 +84,7 @@ pub trait CustomDevice: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// For the components of a parallel device, when all are of this type: the sum of their buffers on each of them,
+    /// For the components of a parallel device, when all are of this type and compile: the sum of their buffers on each of them,
     /// if it can be made without passing through main memory. Half floats are added in f32.
     fn all_reduce(_devices: &[&Self], _buffers: &[&Self::Buffer], _spec: &Spec) -> Result<Option<Vec<Self::Buffer>>>
     where
@@ -132,7 +132,15 @@ pub(super) struct Request {
     pub(super) variables: Vec<usize>,
     pub(super) outputs: Vec<Spec>,
     pub(super) line: Line,
-    pub(super) cancelled: Arc<AtomicBool>,
+    pub(super) signals: Arc<Signals>,
+}
+
+/// What the devices that work on one request tell each other, and their caller.
+#[derive(Default)]
+pub(super) struct Signals {
+    pub(super) cancelled: AtomicBool,
+    /// Whether a device has left the op to the built-in kernel.
+    pub(super) ran_on_host: AtomicBool,
 }
 
 impl<'a, B: 'static> DeviceCall<'a, B> {
@@ -183,7 +191,7 @@ impl<'a, B: 'static> DeviceCall<'a, B> {
 
     /// Whether another component of a parallel device has failed, so that a long kernel may as well return.
     pub fn is_cancelled(&self) -> bool {
-        self.request.cancelled.load(Relaxed)
+        self.request.signals.cancelled.load(Relaxed)
     }
 
     /// Copies the inputs out of `device`, runs the op's built-in kernel, and copies the outputs in.
@@ -191,6 +199,7 @@ impl<'a, B: 'static> DeviceCall<'a, B> {
     /// # Errors
     /// Those of the copies and of the kernel.
     pub fn run_on_cpu(&self, device: &(impl CustomDevice<Buffer = B> + ?Sized)) -> Result<Vec<B>> {
+        self.request.signals.ran_on_host.store(true, Relaxed);
         let inputs = self.inputs().map(|(buffer, spec)| checked_copy(device.copy_out(buffer, spec)?, spec));
         let outputs = self.request.run_built_in(inputs.collect::<Result<_>>()?)?;
         outputs.iter().map(|output| device.copy_in(output)).collect()
@@ -220,24 +229,10 @@ pub(super) fn kernel_dtype(inputs: &[&Spec], outputs: &[Spec]) -> DType {
     spec.copied().or(outputs.first()).map_or(DType::Bool, Spec::dtype)
 }
 
-/// A tensor in main memory is its own buffer.
-pub(super) fn buffer_of<B: 'static>(tensor: &Tensor) -> Result<&B> {
-    let buffer = tensor.handle::<Remote>().map_or(tensor as &dyn Any, |remote| &*remote.value);
-    buffer
-        .downcast_ref()
-        .ok_or_else(|| error!(Internal, "the kernel takes `{}`, not this device's buffers", type_name::<B>()))
-}
-
 fn checked_copy(copy: Tensor, spec: &Spec) -> Result<Tensor> {
     ensure!(copy.spec() == spec, "`copy_out` returned {} for a tensor of {spec}", copy.spec());
     ensure!(!copy.is_opaque(), "`copy_out` returned a tensor on {}, not in main memory", copy.device_name());
     Ok(copy)
-}
-
-pub(super) type AnyBuffer = Box<dyn Any + Send + Sync>;
-
-pub(super) fn erased<B: Send + Sync + 'static>(buffers: Vec<B>) -> Vec<AnyBuffer> {
-    buffers.into_iter().map(|buffer| Box::new(buffer) as AnyBuffer).collect()
 }
 
 /// A [`CustomDevice`] with any type of buffer.
@@ -247,6 +242,12 @@ pub(super) trait Driver: Any + Send + Sync {
     fn run(&self, request: &Request) -> Result<Vec<AnyBuffer>>;
     fn takes(&self, op: &Op, dtype: DType) -> bool;
     fn describe(&self, tensor: &Tensor) -> Option<String>;
+    fn receive_from(&self, peer: &dyn Driver, tensor: &Tensor) -> Result<Option<AnyBuffer>>;
+    /// This is the first of the `drivers`, each of which holds one of the `parts`.
+    fn sum_among(&self, drivers: &[&dyn Driver], parts: &[Tensor]) -> Result<Option<Vec<AnyBuffer>>>;
+    fn takes_programs(&self) -> bool;
+    fn takes_operation(&self, operation: &Operation, operands: &[&Spec], results: &[Spec]) -> bool;
+    fn compiled(&self, program: &Program) -> Result<Arc<dyn AnyExecutable>>;
 }
 
 impl<D: CustomDevice> Driver for D {
@@ -269,6 +270,32 @@ impl<D: CustomDevice> Driver for D {
     fn describe(&self, tensor: &Tensor) -> Option<String> {
         self.summarize(buffer_of(tensor).ok()?, tensor.spec())
     }
+
+    fn receive_from(&self, peer: &dyn Driver, tensor: &Tensor) -> Result<Option<AnyBuffer>> {
+        let Some(peer) = (peer as &dyn Any).downcast_ref() else { return Ok(None) };
+        // A variable's handle has no buffer of its own.
+        let Ok(buffer) = buffer_of(tensor) else { return Ok(None) };
+        Ok(self.copy_from(peer, buffer, tensor.spec())?.map(|copy| Box::new(copy) as AnyBuffer))
+    }
+
+    fn sum_among(&self, drivers: &[&dyn Driver], parts: &[Tensor]) -> Result<Option<Vec<AnyBuffer>>> {
+        let devices: Option<Vec<_>> = drivers.iter().map(|&driver| (driver as &dyn Any).downcast_ref()).collect();
+        let Some(devices) = devices else { return Ok(None) };
+        let buffers = parts.iter().map(buffer_of).collect::<Result<Vec<_>>>()?;
+        Ok(Self::all_reduce(&devices, &buffers, parts[0].spec())?.map(erased))
+    }
+
+    fn takes_programs(&self) -> bool {
+        self.compiles()
+    }
+
+    fn takes_operation(&self, operation: &Operation, operands: &[&Spec], results: &[Spec]) -> bool {
+        self.lowers(operation, operands, results)
+    }
+
+    fn compiled(&self, program: &Program) -> Result<Arc<dyn AnyExecutable>> {
+        Ok(Arc::new(self.compile(program)?))
+    }
 }
 
 /// Every device of type `CPU`.
@@ -283,6 +310,10 @@ impl CustomDevice for Cpu {
 
     fn copy_out(&self, buffer: &Tensor, _: &Spec) -> Result<Tensor> {
         Ok(buffer.alias())
+    }
+
+    fn execute(&self, call: &DeviceCall<Tensor>) -> Result<Vec<Tensor>> {
+        call.request.run_built_in(call.buffers.iter().map(|buffer| buffer.alias()).collect())
     }
 
     /// Only an elementwise op lists its dtypes. Inference refuses those that the others do not take.

@@ -1,16 +1,19 @@
 //! How an op reaches a device: choosing one from the inputs and the scope, then calling its kernel.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::custom::{AnyBuffer, Request};
+use super::buffers::AnyBuffer;
+use super::custom::Request;
+use super::guarded::guarded;
 use super::parallel::components_of;
 use super::registry::Registered;
 use super::{Device, plug_in};
 use crate::eager::backend::{Backend, Remote, Runner, owner};
 use crate::eager::context::Stage;
-use crate::eager::{Call, Input, Line, Op, Scope, observers};
+use crate::eager::observers::Audience;
+use crate::eager::{Call, Input, Line, Op, Scope};
 use crate::error::{Error, Result, ensure, error};
 use crate::state::variable::{ASSIGN, VariableCell};
 use crate::tensor::{Spec, Tensor};
@@ -75,8 +78,12 @@ impl Backend for Registered {
         values.sort_by_key(|value| value.0);
 
         let specs = call.outputs.iter().chain(variables.iter().map(|&at| inputs[at].spec())).cloned().collect();
-        let (op, attrs, line, cancelled) = (call.op, call.attrs.clone(), call.line, Arc::default());
-        let mut outputs = device.run(&Request { op, attrs, inputs, variables, outputs: specs, line, cancelled })?;
+        let (op, attrs, line, signals) = (call.op, call.attrs.clone(), call.line, Arc::default());
+        let request = Request { op, attrs, inputs, variables, outputs: specs, line, signals };
+        let mut outputs = device.run(&request)?;
+        if request.signals.ran_on_host.load(Relaxed) {
+            call.audience.into_iter().flat_map(Audience::checkers).for_each(|checker| checker.ran_on_host());
+        }
         values.iter_mut().zip(outputs.drain(call.outputs.len()..)).for_each(|((_, value), new)| **value = new);
         Ok(outputs)
     }
@@ -113,13 +120,28 @@ impl Device {
     }
 
     /// A tensor's values on this device, unseen by observers.
-    pub(super) fn import(&self, tensor: &Tensor) -> Result<Tensor> {
-        if tensor.device() == *self {
+    pub(crate) fn import(&self, tensor: &Tensor) -> Result<Tensor> {
+        let home = tensor.device();
+        if home == *self {
             return Ok(tensor.alias());
         }
+        // Such components may be able to copy from each other.
+        if let Some(components) = self.components().filter(|_| self.compiles() && home.components().is_none()) {
+            let parts = components.iter().map(|device| device.import(tensor)).collect::<Result<Vec<_>>>()?;
+            return self.wrap(Box::new(parts), tensor.spec());
+        }
+        let in_context = |error: Error| error.context(format_args!("copying to {self}"));
+        if !home.is_main()
+            && let Some(buffer) = guarded(|| self.0.driver.receive_from(&*home.0.driver, tensor)).map_err(in_context)?
+        {
+            return self.wrap(buffer, tensor.spec());
+        }
         let values = tensor.fetched()?;
-        let buffer = guarded(|| self.0.driver.receive(&values));
-        self.wrap(buffer.map_err(|error| error.context(format_args!("copying to {self}")))?, tensor.spec())
+        let buffer = match self.tiny_copy(&values)? {
+            Some(shared) => Box::new(shared),
+            None => guarded(|| self.0.driver.receive(&values)).map_err(in_context)?,
+        };
+        self.wrap(buffer, tensor.spec())
     }
 
     /// Runs an op whose inputs are all on this device.
@@ -128,15 +150,27 @@ impl Device {
         let outputs = guarded(|| {
             let buffers = match plug_in::find(op, self.device_type(), dtype) {
                 Some(kernel) => kernel.run(request)?,
-                None if self.0.driver.takes(op, dtype) => self.0.driver.run(request)?,
-                None => return Err(self.no_kernel(op, dtype)),
+                None => match self.run_compiled(request)? {
+                    Some(outputs) => return Ok(outputs),
+                    None if self.0.driver.takes(op, dtype) => self.0.driver.run(request)?,
+                    None => return Err(self.no_kernel(op, dtype)),
+                },
             };
-            if buffers.len() != specs.len() {
-                return Err(error!(Internal, "the kernel returned {} buffers for outputs {specs:?}", buffers.len()));
-            }
-            buffers.into_iter().zip(specs).map(|(buffer, spec)| self.wrap(buffer, spec)).collect()
+            self.wrap_all(buffers, specs.iter())
         });
         outputs.map_err(|error| error.context(format_args!("on {self}")))
+    }
+
+    pub(super) fn wrap_all<'a>(
+        &self,
+        buffers: Vec<AnyBuffer>,
+        specs: impl ExactSizeIterator<Item = &'a Spec>,
+    ) -> Result<Vec<Tensor>> {
+        if buffers.len() != specs.len() {
+            let specs: Vec<_> = specs.collect();
+            return Err(error!(Internal, "the kernel returned {} buffers for outputs {specs:?}", buffers.len()));
+        }
+        buffers.into_iter().zip(specs).map(|(buffer, spec)| self.wrap(buffer, spec)).collect()
     }
 
     pub(super) fn wrap(&self, buffer: AnyBuffer, spec: &Spec) -> Result<Tensor> {
@@ -162,15 +196,4 @@ fn is_variable(tensor: &Tensor) -> bool {
 fn home(tensor: &Tensor) -> Result<Device> {
     let traced = || error!(FailedPrecondition, "a traced tensor cannot join an op on a device: place the whole call");
     owner(tensor).map_or_else(|| Ok(Device::cpu(0)), |backend| Device::of_backend(backend).ok_or_else(traced))
-}
-
-/// Runs code of the user's, out of sight of observers and scopes. A panic must not unwind through an update in place.
-fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let (_muted, _unscoped) = (observers::mute(), Scope::enter(None));
-    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| Err(panicked(&*payload)))
-}
-
-fn panicked(payload: &(dyn Any + Send)) -> Error {
-    let text = payload.downcast_ref::<String>().map(String::as_str).or_else(|| payload.downcast_ref::<&str>().copied());
-    error!(Internal, "it panicked: {}", text.unwrap_or("with no message"))
 }

@@ -1,5 +1,8 @@
 //! What a device makes of a program, and what it is given to run one.
 
+use std::any::Any;
+
+use super::buffers::{AnyBuffer, erased, typed};
 use crate::error::Result;
 
 /// A [`Program`](super::Program) that a device whose buffers are `B`s has [compiled](super::CustomDevice::compile).
@@ -17,6 +20,7 @@ pub trait Executable<B>: Send + Sync {
 /// The arguments of one run of an [`Executable`].
 pub struct ProgramCall<'a, B> {
     pub(super) arguments: &'a [&'a B],
+    /// Those past its end are not.
     pub(super) donated: &'a [bool],
 }
 
@@ -29,6 +33,18 @@ impl<'a, B> ProgramCall<'a, B> {
     /// Whether an argument will be dropped unread if the run succeeds, so that an output may take its memory. Only the
     /// parameters in [`donations`](super::Program::donations) ever are, and only when nothing else holds the buffer.
     pub fn is_donated(&self, argument: usize) -> bool {
-        self.donated[argument]
+        self.donated.get(argument) == Some(&true)
+    }
+}
+
+/// An [`Executable`] for any type of buffer.
+pub(super) trait AnyExecutable: Send + Sync {
+    fn run(&self, arguments: &[&dyn Any], donated: &[bool]) -> Result<Vec<AnyBuffer>>;
+}
+
+impl<B: Send + Sync + 'static> AnyExecutable for Box<dyn Executable<B>> {
+    fn run(&self, arguments: &[&dyn Any], donated: &[bool]) -> Result<Vec<AnyBuffer>> {
+        let arguments = arguments.iter().map(|&buffer| typed(buffer)).collect::<Result<Vec<_>>>()?;
+        Executable::run(&**self, &ProgramCall { arguments: &arguments, donated }).map(erased)
     }
 }

@@ -12,10 +12,13 @@
 //! # Ok::<(), gradtape::Error>(())
 //! ```
 
+mod buffers;
 pub(crate) mod collectives;
+pub(crate) mod compiled;
 mod custom;
 mod dispatch;
 mod executable;
+mod guarded;
 mod logging;
 mod meta;
 #[cfg(feature = "mpi")]
@@ -25,8 +28,12 @@ pub(crate) mod parallel;
 pub(crate) mod placement;
 mod plug_in;
 mod program;
+mod recent;
 mod registry;
+mod replicated;
+pub(crate) mod routine;
 
+pub(crate) use buffers::owns_its_buffer;
 pub use collectives::ReplicaGroup;
 pub use custom::{CustomDevice, DeviceCall};
 pub use executable::{Executable, ProgramCall};

@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 
-use super::custom::{Request, buffer_of};
-use super::{CustomDevice, Device, DeviceCall};
+use super::buffers::buffer_of;
+use super::custom::Request;
+use super::replicated::Replicated;
+use super::{CustomDevice, Device, DeviceCall, Executable, Operation, Program};
 use crate::eager::facts::{AxisMap, Crossing};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops};
 use crate::error::{Code, Result, ensure, error};
@@ -46,12 +48,12 @@ struct Job {
 impl Job {
     fn run(self) {
         let Self { device, request, threads, reply } = self;
-        let outputs = match request.cancelled.load(Relaxed) {
+        let outputs = match request.signals.cancelled.load(Relaxed) {
             true => Err(error!(Cancelled, "another component failed")),
             false => with_thread_count(threads, || device.run(&request)),
         };
         if outputs.is_err() {
-            request.cancelled.store(true, Relaxed);
+            request.signals.cancelled.store(true, Relaxed);
         }
         // Once the caller has its answer, this thread must keep nothing alive.
         drop((request, device));
@@ -140,6 +142,18 @@ impl CustomDevice for Parallel {
         }
         // The cause, rather than a cancellation that followed from it.
         failures.into_iter().min_by_key(|error| error.code() == Code::Cancelled).map_or(Ok(outputs), Err)
+    }
+
+    fn compiles(&self) -> bool {
+        self.components.iter().all(Device::compiles)
+    }
+
+    fn lowers(&self, operation: &Operation, operands: &[&Spec], results: &[Spec]) -> bool {
+        self.components.iter().all(|device| device.0.driver.takes_operation(operation, operands, results))
+    }
+
+    fn compile(&self, program: &Program) -> Result<Box<dyn Executable<Vec<Tensor>>>> {
+        Ok(Box::new(Replicated::new(program, &self.components)?))
     }
 
     fn summarize(&self, buffer: &Vec<Tensor>, _: &Spec) -> Option<String> {

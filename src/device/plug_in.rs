@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use hashbrown::HashMap;
 
-use super::custom::{AnyBuffer, Request, erased, kernel_dtype};
+use super::buffers::{AnyBuffer, erased};
+use super::custom::{Request, kernel_dtype};
 use super::{Device, DeviceCall, lock, name};
 use crate::eager::context;
 use crate::eager::{Attrs, Op};
@@ -130,8 +131,10 @@ impl Device {
         if let Some(components) = self.components() {
             return components.iter().try_for_each(|component| component.has_kernel(op, dtype));
         }
-        let has =
-            needs_no_kernel(op) || find(op, self.device_type(), dtype).is_some() || self.0.driver.takes(op, dtype);
+        let has = needs_no_kernel(op)
+            || self.compiles()
+            || find(op, self.device_type(), dtype).is_some()
+            || self.0.driver.takes(op, dtype);
         if has { Ok(()) } else { Err(self.no_kernel(op, dtype)) }
     }
 

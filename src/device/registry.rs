@@ -5,6 +5,7 @@ use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
+use super::compiled::{Compiled, LowerOp};
 use super::custom::{Cpu, CustomDevice, Driver};
 use super::lock;
 use super::name::Name;
@@ -29,6 +30,10 @@ pub struct Device(pub(super) Arc<Registered>);
 
 pub(super) struct Registered {
     pub(super) name: Name,
+    /// For a device of the user's that compiles.
+    pub(super) lower_op: Option<LowerOp>,
+    /// It is dropped before the driver.
+    pub(super) compiled: Compiled,
     pub(super) driver: Box<dyn Driver>,
 }
 
@@ -57,6 +62,12 @@ impl Device {
     /// `AlreadyExists` if a device has the name. `InvalidArgument` if the name is malformed, lacks a type or an index,
     /// or is of type `CPU` or `PARALLEL`, which are built in. `device` is then dropped.
     pub fn register(name: &str, device: impl CustomDevice) -> Result<Self> {
+        Self::register_with(name, device, |_, _, _| Ok(None))
+    }
+
+    /// The work of [`register`](Self::register), which lies above, beside what it passes as `lower_op`.
+    pub(crate) fn register_with(name: &str, device: impl CustomDevice, lower_op: LowerOp) -> Result<Self> {
+        let lower_op = device.compiles().then_some(lower_op);
         let (text, name) = (name, Name::parse(name)?);
         ensure!(name.index.is_some(), "the device name {text:?} must end with a type and an index, as `GPU:0` does");
         let mut devices = lock(&DEVICES);
@@ -65,7 +76,8 @@ impl Device {
         }
         let built_in = matches!(name.device_type.as_deref(), Some("CPU" | "PARALLEL"));
         ensure!(!built_in, "the type of {text:?} is built in: choose another");
-        Ok(Self::new(name, Box::new(device)).listed(&mut devices))
+        let registered = Registered { name, lower_op, compiled: Compiled::default(), driver: Box::new(device) };
+        Ok(Self(Arc::new(registered)).listed(&mut devices))
     }
 
     /// Makes a built-in device, with the lowest index that is free.
@@ -76,7 +88,7 @@ impl Device {
     }
 
     fn new(name: Name, driver: Box<dyn Driver>) -> Self {
-        Self(Arc::new(Registered { name, driver }))
+        Self(Arc::new(Registered { name, lower_op: None, compiled: Compiled::default(), driver }))
     }
 
     fn listed(self, devices: &mut Listing) -> Self {
@@ -110,7 +122,7 @@ impl Device {
         self.0.name.device_type.as_deref().unwrap_or_default()
     }
 
-    pub(super) fn is_main(&self) -> bool {
+    pub(crate) fn is_main(&self) -> bool {
         *self == *MAIN
     }
 

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use crate::tensor::DType;
@@ -185,6 +186,27 @@ impl Attrs {
                 }
         };
         self.iter().count() == other.iter().count() && self.iter().zip(other.iter()).all(identical)
+    }
+
+    /// Attributes that are [identical](Self::is_identical) hash alike.
+    pub(crate) fn hash_into(&self, state: &mut impl Hasher) {
+        for (_, attr) in self.iter() {
+            match attr {
+                Attr::Int(int) => int.hash(state),
+                Attr::Ints(ints) => ints.hash(state),
+                Attr::Shape(shape) => shape.hash(state),
+                Attr::Bool(flag) => flag.hash(state),
+                Attr::DType(dtype) => dtype.hash(state),
+                Attr::String(text) => text.hash(state),
+                Attr::Float(float) => float.to_bits().hash(state),
+                Attr::Floats(floats) => floats.iter().for_each(|float| float.to_bits().hash(state)),
+                _ => {}
+            }
+        }
+    }
+
+    pub(crate) fn has_objects(&self) -> bool {
+        self.iter().any(|(_, attr)| matches!(attr, Attr::Object(_)))
     }
 
     /// These attributes with one added or replaced.

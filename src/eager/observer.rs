@@ -72,6 +72,9 @@ pub(crate) trait Observer: Any {
     /// For checkers: a kernel is about to run. Elementwise ops on scalars do not announce themselves.
     fn starting(&self, _op: &'static Op, _inputs: &[Input]) {}
 
+    /// For checkers: the device that was given the op that is running has left it to the built-in kernel.
+    fn ran_on_host(&self) {}
+
     /// For checkers.
     fn observe_derivative(&self, _step: &Derivative) {}
 

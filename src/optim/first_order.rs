@@ -1,6 +1,6 @@
 //! SGD, Adam, AdamW and RMSprop, with PyTorch's formulas and defaults.
 
-use super::parameters::{Parameters, counter, fraction, non_negative, zeros_for};
+use super::parameters::{Parameters, counter_for, fraction, non_negative, zeros_for};
 use super::{Group, Optimizer, Schedule};
 use crate::{Attrs, Gradients, Module, Tensor, Variable};
 
@@ -112,7 +112,7 @@ macro_rules! adam {
                 let mut parameters = Parameters::new(model, learning_rate, "AdamUpdate", attrs);
                 parameters.keep("exp_avg", zeros_for);
                 parameters.keep("exp_avg_sq", zeros_for);
-                parameters.keep("step", |_| counter());
+                parameters.keep("step", counter_for);
                 Self(parameters).weight_decay($decay).betas(0.9, 0.999).eps(1e-8)
             }
 

@@ -53,6 +53,13 @@ pub(super) fn counter() -> Variable {
     Variable::new(Tensor::new(0i64))
 }
 
+/// A compiled step would have to wait for a count that it changed in main memory, so on a device that compiles this one
+/// starts beside the weight.
+pub(super) fn counter_for(weight: &Variable) -> Variable {
+    let (zero, device) = (Tensor::new(0i64), weight.device());
+    Variable::new(if device.compiles() { zero.to_device(&device) } else { zero })
+}
+
 #[derive(Clone, Debug)]
 struct Parameter {
     name: String,
@@ -82,10 +89,10 @@ impl Parameters {
         assert!(!parameters.is_empty(), "the model has no trainable variable to optimize");
         let frozen = model.named_variables().into_iter().filter(|(_, variable)| !variable.is_trainable());
         Self {
+            steps: counter_for(&parameters[0].weight),
             parameters,
             frozen: frozen.map(|(name, variable)| (variable.id(), name)).collect(),
             learning_rate: Variable::new(Tensor::new(non_negative("the learning rate", learning_rate))).frozen(),
-            steps: counter(),
             schedule: Schedule::constant(),
             op: crate::find_op(op).expect("the update ops are built in"),
             attrs,

@@ -82,6 +82,8 @@ pub struct ProfileRow {
     pub kernels: usize,
     /// Their time together. Elementwise ops on scalars are quicker than the clock, and add none.
     pub time: Duration,
+    /// How many of the kernels a device left to the host, with copies both ways.
+    pub on_host: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -133,9 +135,10 @@ impl fmt::Display for Profile {
         let total = milliseconds(rows.iter().map(|row| row.time).sum());
         let width = rows.iter().map(|row| row.op.len()).fold(2, usize::max);
         writeln!(f, "{:width$}  {:8}  {:>8}  {:>10}  {:>6}", "op", "pass", "kernels", "ms", "share")?;
-        for ProfileRow { op, pass, kernels, time } in rows {
+        for ProfileRow { op, pass, kernels, time, on_host } in rows {
             let (time, share) = (milliseconds(time), 100.0 * milliseconds(time) / total.max(f64::MIN_POSITIVE));
-            writeln!(f, "{op:width$}  {pass:8}  {kernels:8}  {time:10.3}  {share:5.1}%")?;
+            let note = if on_host > 0 { format!("  {on_host} on the host") } else { String::new() };
+            writeln!(f, "{op:width$}  {pass:8}  {kernels:8}  {time:10.3}  {share:5.1}%{note}")?;
         }
         write!(f, "{total:.3} ms in kernels, of {:.3} ms elapsed", milliseconds(self.elapsed))
     }
@@ -146,11 +149,17 @@ struct Timer {
     origin: Instant,
     /// The kernel that is running, and since when.
     running: Cell<Option<(&'static Op, Instant)>>,
+    is_on_host: Cell<bool>,
 }
 
 impl Timer {
     fn start(profile: Arc<Mutex<Profile>>, origin: Instant) -> Registration<Self> {
-        Registration::new(Role::Checker, |_| Self { profile, origin, running: Cell::new(None) })
+        Registration::new(Role::Checker, |_| Self {
+            profile,
+            origin,
+            running: Cell::new(None),
+            is_on_host: Cell::new(false),
+        })
     }
 }
 
@@ -163,6 +172,10 @@ impl Observer for Timer {
         self.running.set(Some((op, Instant::now())));
     }
 
+    fn ran_on_host(&self) {
+        self.is_on_host.set(true);
+    }
+
     fn observe(&self, event: &Event) -> Result<()> {
         let timed = self.running.take().filter(|running| running.0 == event.op).map(|(_, at)| (at, at.elapsed()));
         let row @ (op, pass) = match Stage::current().rule {
@@ -170,8 +183,10 @@ impl Observer for Timer {
             None => (event.op.name(), "forward"),
         };
         let profile = &mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner);
-        let total = profile.rows.entry(row).or_insert(ProfileRow { op, pass, kernels: 0, time: Duration::ZERO });
+        let total =
+            profile.rows.entry(row).or_insert(ProfileRow { op, pass, kernels: 0, time: Duration::ZERO, on_host: 0 });
         total.kernels += 1;
+        total.on_host += usize::from(self.is_on_host.take());
         if let Some((at, time)) = timed {
             total.time += time;
             if profile.spans.len() < MOST_SPANS {

@@ -108,6 +108,14 @@ impl Tensor {
         Self::from_parts(self.spec().clone(), Strides::from_slice(self.strides()), self.body().storage.clone())
     }
 
+    /// Whether this is an opaque tensor with no clone or alias.
+    pub(crate) fn holds_its_handle_alone(&mut self) -> bool {
+        match self.body_mut().map(|body| &mut body.storage) {
+            Some(Storage::Opaque(handle)) => Arc::get_mut(handle).is_some(),
+            _ => false,
+        }
+    }
+
     /// A tensor whose elements are kept by someone else.
     pub(crate) fn opaque(spec: Spec, handle: Arc<dyn Handle>) -> Self {
         let strides = layout::row_major(spec.shape());

@@ -12,7 +12,9 @@
 //! ```
 
 mod calls;
+mod program_device;
 mod strategies;
 
 pub use calls::{LoggedCall, bytes_allocated, log_calls};
+pub use program_device::{Activity, ProgramBuffer, ProgramDevice};
 pub use strategies::{broadcastable_shapes, shapes, tensors, views};

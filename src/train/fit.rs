@@ -65,6 +65,7 @@ fn require_batches<const N: usize>(data: &Loader<N>, purpose: &str) -> Result<()
 impl<const N: usize> Session<'_, '_, N> {
     /// Resumes if there is a checkpoint, and brings every replica to the same state.
     fn start(&mut self) -> Result<Option<Spread>> {
+        self.trainer.step.place_generator()?;
         let resumed = if self.replicas().leads() { self.resume() } else { Ok(()) };
         self.replicas().agree(resumed)?;
         let position = Position::decode(&self.replicas().share(&self.run.position.encode(), 0)?);

@@ -2,6 +2,7 @@
 
 use super::Loss;
 use super::replicas::Replicas;
+use crate::device::{Device, DeviceScope};
 use crate::function::Traces;
 use crate::nn::Mode;
 use crate::optim::Optimizer;
@@ -25,6 +26,18 @@ pub(super) struct Step<'a> {
 }
 
 impl Step<'_> {
+    /// Lets the batch, and the user's other tensors, mix with the weights.
+    fn scope(&self, variables: &[(String, Variable)]) -> Option<DeviceScope> {
+        self.replicas.scope().or_else(|| Some(accelerator(variables)?.scope()))
+    }
+
+    /// Keeps the trainer's own generator where a compiled step can change it without waiting.
+    pub(super) fn place_generator(&self) -> Result<()> {
+        let was_placed = || self.rng.named_variables().iter().any(|(_, state)| state.device().compiles());
+        let home = accelerator(&self.model.named_variables()).or_else(|| was_placed().then(|| Device::cpu(0)));
+        home.map_or(Ok(()), |home| home.place(&self.rng))
+    }
+
     /// The whole step, in ops alone. It changes no weight unless the loss and every gradient are finite.
     fn run(&self, batch: &[Tensor]) -> Result<Outcome> {
         let (loss, gradients) = self.differentiate(batch)?;
@@ -72,7 +85,7 @@ impl Step<'_> {
 
     /// Runs the step. If it fails, it puts back all of `state` that the forward pass may have changed.
     pub(super) fn take(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
-        let _scope = self.replicas.scope();
+        let _scope = self.scope(state);
         // Weights change only once nothing can fail, and to hold a read of one would make its update a copy.
         let changeable = state.iter().map(|(_, variable)| variable).filter(|variable| !variable.is_trainable());
         let before: Vec<_> = changeable.map(|variable| (variable, variable.read())).collect();
@@ -104,13 +117,20 @@ impl Step<'_> {
 
     pub(super) fn evaluate(&self, batch: &[Tensor]) -> Result<Loss> {
         let evaluate = |batch: &[Tensor]| no_grad(|| (self.objective)(batch, Mode::Eval));
+        let _scope = self.scope(&self.model.named_variables());
         let Some(group) = &self.replicas.group else { return evaluate(batch) };
-        let _scope = self.replicas.scope();
         Ok(self
             .replicas
             .average(group, self.model, batch, None, &|shard| Ok((evaluate(shard)?, Gradients::default())))?
             .0)
     }
+}
+
+/// The device that holds all the weights among these, if it is one that compiles.
+fn accelerator(variables: &[(String, Variable)]) -> Option<Device> {
+    let mut devices = variables.iter().filter(|(_, variable)| !variable.is_buffer()).map(|(_, weight)| weight.device());
+    let first = devices.next().filter(Device::compiles)?;
+    devices.all(|device| device == first).then_some(first)
 }
 
 fn check_gradients(gradients: &Gradients) -> Result<()> {

@@ -130,7 +130,6 @@ impl Program {
     }
 }
 
-#[expect(dead_code)]
 impl Program {
     /// The most elements of a constant.
     pub(crate) const SMALL: usize = 64;

@@ -5,7 +5,6 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet};
 
 use super::algebra;
-use crate::eager::Attr;
 use crate::error::Result;
 use crate::function::graph::{Graph, Node, Value};
 use crate::function::local::NEW_VARIABLE;
@@ -69,18 +68,7 @@ impl Walk {
     fn fingerprint(&self, node: &Node) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         (node.op.index(), &node.inputs).hash(&mut hasher);
-        for (_, attr) in node.attrs.iter() {
-            match attr {
-                Attr::Int(int) => int.hash(&mut hasher),
-                Attr::Ints(ints) => ints.hash(&mut hasher),
-                Attr::Shape(shape) => shape.hash(&mut hasher),
-                Attr::Bool(flag) => flag.hash(&mut hasher),
-                Attr::DType(dtype) => dtype.hash(&mut hasher),
-                Attr::Float(float) => float.to_bits().hash(&mut hasher),
-                Attr::Floats(floats) => floats.iter().for_each(|float| float.to_bits().hash(&mut hasher)),
-                _ => {}
-            }
-        }
+        node.attrs.hash_into(&mut hasher);
         hasher.finish()
     }
 }
