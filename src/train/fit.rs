@@ -154,7 +154,11 @@ impl<const N: usize> Session<'_, '_, N> {
 
     fn close_epoch(&mut self) -> Result<()> {
         let validation = self.trainer.validation.as_ref().map(|data| self.trainer.evaluate(data)).transpose();
-        let validation = validation.map_err(|error| error.context("in validation"))?;
+        let validation = validation.map_err(|error| {
+            // The epoch's steps are sound. The failure that led here is the one to report.
+            _ = self.save();
+            error.context("in validation")
+        })?;
         let position = &mut self.run.position;
         let (epoch, train) = (position.history.len() + 1, std::mem::take(&mut position.totals).means());
         let report = EpochReport { epoch, steps: position.steps, train, validation };

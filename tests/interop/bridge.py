@@ -26,6 +26,7 @@ rename_capsule = declare(ctypes.pythonapi, "PyCapsule_SetName", ctypes.c_int, py
 declare(LIBRARY, "last_error", c_char_p)
 declare(LIBRARY, "tensor_import", c_void_p, c_void_p, c_bool)
 declare(LIBRARY, "tensor_export", c_void_p, c_void_p, c_bool)
+declare(LIBRARY, "tensor_portable", c_void_p, c_void_p)
 declare(LIBRARY, "tensor_address", c_void_p, c_void_p)
 declare(LIBRARY, "tensor_sum", c_double, c_void_p)
 declare(LIBRARY, "tensor_free", None, c_void_p)
@@ -33,6 +34,9 @@ declare(LIBRARY, "gradient", c_void_p, c_void_p, c_void_p)
 declare(LIBRARY, "read_tensor", c_void_p, c_char_p, c_char_p)
 declare(LIBRARY, "write_tensors", c_bool, c_char_p, c_char_p, c_void_p, c_void_p, c_size_t)
 declare(LIBRARY, "log_event", c_bool, c_char_p, c_char_p, c_void_p, c_uint64)
+declare(LIBRARY, "read_csv", c_void_p, c_char_p)
+declare(LIBRARY, "batch_norm", c_void_p, c_char_p, c_void_p)
+declare(LIBRARY, "train", c_bool, c_char_p, c_size_t)
 
 
 class GradtapeError(Exception):
@@ -61,6 +65,9 @@ class Tensor:
     def __dlpack__(self, *, max_version=None, **_):
         versioned = self.versioned and max_version is not None and max_version >= (1, 0)
         return new_capsule(checked(LIBRARY.tensor_export(self, versioned)), FRESH[versioned], None)
+
+    def portable(self) -> "Tensor":
+        return Tensor(checked(LIBRARY.tensor_portable(self)))
 
     def address(self):
         return LIBRARY.tensor_address(self)
@@ -94,3 +101,15 @@ def write(kind, path, arrays):
 
 def log(folder, tag, value, step):
     checked(LIBRARY.log_event(bytes(folder), tag.encode(), from_dlpack(value), step))
+
+
+def read_csv(path: Path) -> Tensor:
+    return Tensor(checked(LIBRARY.read_csv(bytes(path))))
+
+
+def batch_norm(path: Path, x: object) -> Tensor:
+    return Tensor(checked(LIBRARY.batch_norm(bytes(path), from_dlpack(x))))
+
+
+def train(folder: Path, fails_at: int) -> None:
+    checked(LIBRARY.train(bytes(folder), fails_at))

@@ -1,4 +1,4 @@
-//! A shared library through which `test_real_programs.py` calls gradtape. Tensors cross by DLPack.
+//! A shared library through which the Python tests call gradtape. Tensors cross by DLPack.
 //!
 //! A tensor's handle is a box that the caller frees. On failure a function returns null or false, and
 //! [`last_error`] says why.
@@ -8,8 +8,13 @@ use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 
+use gradtape::data::{self, CsvOptions, Loader, TensorDataset};
 use gradtape::io::{self, EventWriter, Metadata, TensorFile, dlpack};
+use gradtape::nn::{BatchNorm, Linear};
+use gradtape::optim::Sgd;
 use gradtape::prelude::*;
+use gradtape::train::{Checkpoint, TensorBoard, Trainer};
+use gradtape::{Error, State};
 
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
@@ -52,6 +57,12 @@ pub extern "C" fn tensor_export(tensor: &Tensor, versioned: bool) -> *mut c_void
         dlpack::export_legacy(tensor).map(<*mut _>::cast)
     };
     note(managed).unwrap_or(null_mut())
+}
+
+/// The tensor in a layout that every library takes.
+#[unsafe(no_mangle)]
+pub extern "C" fn tensor_portable(tensor: &Tensor) -> Option<Box<Tensor>> {
+    note(dlpack::portable(tensor)).map(Box::new)
 }
 
 /// Where gradtape finds the first element.
@@ -103,6 +114,9 @@ pub unsafe extern "C" fn write_tensors(
         "npy" => io::write_npy(path, tensors[0]),
         "npz" => io::write_npz(path, named),
         "npz_compressed" => io::write_npz_compressed(path, named),
+        "checkpoint" => {
+            Checkpoint::new(&Named(named.map(|(name, &t)| (name, Variable::new(t.clone()))).collect())).save(path)
+        }
         "sharded" => io::write_sharded_safetensors(path, named, &metadata, 64),
         _ => io::write_safetensors(path, named, &metadata),
     };
@@ -118,4 +132,47 @@ pub extern "C" fn log_event(folder: Text, tag: Text, value: &Tensor, step: u64) 
         _ => log.image(tag.get(), value, step),
     });
     note(logged).is_some()
+}
+
+/// A model with any names.
+struct Named<'a>(Vec<(&'a str, Variable)>);
+
+impl Module for Named<'_> {
+    fn visit(&self, prefix: &str, visitor: &mut dyn FnMut(&str, &Variable)) {
+        self.0.iter().for_each(|(name, variable)| variable.visit_as(prefix, name, visitor));
+    }
+
+    fn visit_mut(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut Variable)) {
+        self.0.iter_mut().for_each(|(name, variable)| variable.visit_mut_as(prefix, name, visitor));
+    }
+}
+
+/// The values of a CSV file, with NaN for those that are missing.
+#[unsafe(no_mangle)]
+pub extern "C" fn read_csv(path: Text) -> Option<Box<Tensor>> {
+    note(data::read_csv(path.get(), &CsvOptions::new().missing(f64::NAN))).map(|table| Box::new(table.values().clone()))
+}
+
+/// Applies the batch norm whose weights are in a file.
+#[unsafe(no_mangle)]
+pub extern "C" fn batch_norm(path: Text, x: &Tensor) -> Option<Box<Tensor>> {
+    let layer = BatchNorm::new(x.shape()[1]);
+    note(Checkpoint::new(&layer).load(path.get())).map(|_| Box::new(layer.forward(x, Mode::Eval)))
+}
+
+/// Trains or resumes three epochs of four steps, with a log and a checkpoint in `folder`, and fails at one step.
+#[unsafe(no_mangle)]
+pub extern "C" fn train(folder: Text, fails_at: usize) -> bool {
+    let (folder, model) = (folder.get(), Linear::new(1, 1, &Rng::new(0)));
+    let optimizer = Sgd::new(&model, 0.1);
+    let fit = || {
+        Trainer::new(&model, &optimizer, |[x], _| model.forward(x).mean(..))
+            .epochs(3)
+            .progress(false)
+            .checkpoint(format!("{folder}/run.safetensors"))
+            .callback(TensorBoard::create(format!("{folder}/log"))?)
+            .on_step(|run, _| if run.steps() == fails_at { Err(Error::new(Code::Aborted, "as asked")) } else { Ok(()) })
+            .fit(&Loader::new(TensorDataset::new([Tensor::ones([4, 1], DType::F32)])?, 1))
+    };
+    note(fit()).is_some()
 }

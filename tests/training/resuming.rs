@@ -283,3 +283,15 @@ fn the_history_adds_only_its_figures_to_a_checkpoint() {
     let (short, long) = (sizes(20), sizes(80));
     assert!(long.0 < short.0 + 10 && long.1 < short.1 + 60 * 24 + 50, "{short:?} became {long:?}");
 }
+
+#[test]
+fn an_epoch_whose_validation_fails_is_not_trained_again() {
+    let (job, resumed, unbroken) = (Job::new(0), Job::new(1), Job::new(0));
+    let unreadable = job.data.clone().map(|_, _| Err(gradtape::Error::new(Code::NotFound, "no such file")));
+    let failed = job.trainer().validate(&unreadable).checkpoint("mem://unvalidated").fit(&job.data);
+    assert_says(failed.unwrap_err(), &["in validation"]);
+    let trainer =
+        resumed.trainer().checkpoint("mem://unvalidated").on_step(|_, _| -> () { panic!("a step was taken") });
+    assert_eq!({ trainer }.fit(&job.data), unbroken.trainer().fit(&job.data));
+    assert_eq!(resumed.state(), unbroken.state());
+}

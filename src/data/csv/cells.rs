@@ -112,7 +112,7 @@ pub(super) fn cure(cell: &str, notation: Notation, column: &str) -> String {
     } else if is_placeholder(cell) || cell.parse::<f64>().is_ok() {
         format!("correct it or, {as_missing}")
     } else {
-        let has_digit = cell.contains(|c: char| c.is_ascii_digit());
+        let has_digit = cell.contains(char::is_numeric);
         let plain =
             if has_digit { "if it is a date or has a unit or a format, save it as a plain number; " } else { "" };
         format!("{plain}if the column holds labels, set `CsvOptions::classes({column:?})`; {as_missing}; {leave_out}")

@@ -162,7 +162,24 @@ fn choose<'a>(names: &'a [String], rows: &'a [Row], options: &'a CsvOptions) -> 
         let numbers = labels.iter().flatten().copied().zip(0..).collect();
         Column { index, name: &names[index], labels, numbers }
     };
-    Ok(chosen.into_iter().map(column).collect())
+    let columns: Vec<_> = chosen.into_iter().map(column).collect();
+    let mut found = columns.iter().filter(|column| options.classes.get(column.name) == Some(&None));
+    found.try_for_each(|column| check_spelling(column.name, column.labels.as_deref().unwrap_or_default()))?;
+    Ok(columns)
+}
+
+/// One class that is typed in two ways would become two.
+fn check_spelling(column: &str, labels: &[&str]) -> Result<(), Refusal> {
+    let mut spellings = HashMap::new();
+    // Letters such as `a` and `A` are classes of their own in handwriting.
+    for label in labels.iter().filter(|label| label.chars().count() > 1) {
+        let words: Vec<_> = label.trim_end_matches(['.', '\0']).split_whitespace().collect();
+        if let Some(other) = spellings.insert(words.join(" ").to_lowercase(), label) {
+            let problem = format!("in the column {column:?}, {other:?} and {label:?} may be one label or two");
+            return Err(Refusal::new(problem, "spell them alike, or list both in `CsvOptions::classes_in`"));
+        }
+    }
+    Ok(())
 }
 
 /// pandas and R give their row labels no name, and pandas calls them `Unnamed: 0` once it has read them back.
