@@ -3,7 +3,9 @@ use crate::eager::context::Stage;
 use crate::eager::{attrs, try_run};
 use crate::error::{Error, Result};
 use crate::ops::linalg::Triangle::{Lower, Upper};
-use crate::ops::linalg::*;
+use crate::ops::linalg::determinants::{COFACTORS, DET, SLOGDET};
+use crate::ops::linalg::factors::{CHOLESKY, EIGH, EIGVALSH, QR, SVD, SVDVALS};
+use crate::ops::linalg::systems::{INVERSE, SOLVE, SOLVE_TRIANGULAR};
 use crate::tensor::Tensor;
 
 pub(super) fn register(rules: &mut Rules) {

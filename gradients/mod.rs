@@ -14,6 +14,7 @@ mod binary;
 mod compare;
 mod convolution;
 mod cross_entropy;
+mod decomposed;
 mod device;
 mod diagonals;
 mod gradient_only;
@@ -47,6 +48,7 @@ fn built_in(rules: &mut Rules) {
     compare::register(rules);
     cross_entropy::register(rules);
     convolution::register(rules);
+    decomposed::register(rules);
     diagonals::register(rules);
     device::register(rules);
     gradient_only::register(rules);

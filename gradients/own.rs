@@ -21,7 +21,8 @@ pub(crate) static CUSTOM_GRADIENT: Op = Op::new(
 .with_attrs(&[("gradient", AttrType::Object), ("outputs", AttrType::Int)])
 .portable()
 .with_axes(AxisMap::Indivisible)
-.with_identities(&[Identity::SameIfAlike]);
+.with_identities(&[Identity::SameIfAlike])
+.with_decomposition(|inputs, attrs| Ok(inputs[..attrs.int("outputs") as usize].to_vec()));
 
 pub(crate) static RECOMPUTE: Op = summary("Recompute");
 pub(crate) static PAR_MAP: Op = summary("ParMap");

@@ -25,7 +25,8 @@ define_ops!(
         .stateful()
         .portable()
         .with_axes(AxisMap::Leading(0))
-        .crossing_devices(Crossing::AndBack);
+        .crossing_devices(Crossing::AndBack)
+        .on_host();
 
     pub(crate) static ALL_GATHER: Op = Op::new("AllGather", 1..=1, infer_gather, exchange)
         .with_attrs(GROUP)
@@ -33,14 +34,16 @@ define_ops!(
         .portable()
         .with_axes(AxisMap::Indivisible)
         .with_batching(gather_batch)
-        .crossing_devices(Crossing::AndBack);
+        .crossing_devices(Crossing::AndBack)
+        .on_host();
 
     pub(crate) static BROADCAST: Op = Op::new("Broadcast", 1..=1, infer_broadcast, exchange)
         .with_attrs(ATTRS)
         .stateful()
         .portable()
         .with_axes(AxisMap::Leading(0))
-        .crossing_devices(Crossing::AndBack);
+        .crossing_devices(Crossing::AndBack)
+        .on_host();
 );
 
 /// Copies of one computation that run in step: the components of a parallel device, or the processes of an MPI job.

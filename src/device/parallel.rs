@@ -22,13 +22,15 @@ define_ops!(
         .with_attrs(DEVICE)
         .portable()
         .with_axes(AxisMap::Leading(0))
-        .crossing_devices(Crossing::To("device"));
+        .crossing_devices(Crossing::To("device"))
+        .on_host();
 
     pub(crate) static UNPACK: Op = Op::new("Unpack", 1..=1, infer_unpack, unpack)
         .with_attrs(DEVICE)
         .portable()
         .with_axes(AxisMap::Leading(0))
-        .crossing_devices(Crossing::ToComponentsOf("device"));
+        .crossing_devices(Crossing::ToComponentsOf("device"))
+        .on_host();
 );
 
 /// A component may wait on hardware, so each has a thread of its own, not a turn in the kernels' pool. The caller

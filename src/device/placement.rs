@@ -20,7 +20,8 @@ define_ops!(
         .with_attrs(&[("from", AttrType::Object), ("to", AttrType::Object)])
         .portable()
         .with_axes(AxisMap::Leading(0))
-        .crossing_devices(Crossing::To("to"));
+        .crossing_devices(Crossing::To("to"))
+        .on_host();
 );
 
 impl Tensor {

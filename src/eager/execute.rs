@@ -84,7 +84,7 @@ fn compute(
         }
         Ok(outputs)
     });
-    outputs.map_err(|error| in_context(op.name(), &mut inputs.iter().map(|x| x.spec()), error))
+    outputs.map_err(|error| of_call(op, inputs, error))
 }
 
 #[inline]
@@ -106,7 +106,7 @@ pub(crate) fn run_inferred(
 ) -> Result<Vec<Tensor>> {
     let results = Call { op, inputs, attrs, outputs, line, audience: None }.run_kernel();
     let results = results.and_then(|results| as_inferred(results, outputs));
-    results.map_err(|error| in_context(op.name(), &mut inputs.iter().map(|x| x.spec()), error))
+    results.map_err(|error| of_call(op, inputs, error))
 }
 
 /// Marks the outputs as descending from whatever the inputs do. A tape uses the mark to notice work that was done on
@@ -122,6 +122,11 @@ fn pass_on_lineage(op: &Op, inputs: &[Input], outputs: &mut [Tensor]) {
         let inherits = header.spec.dtype().is_float() && !constant;
         header.inherited_epoch = if inherits { header.inherited_epoch.max(epoch) } else { 0 };
     }
+}
+
+#[cold]
+fn of_call(op: &Op, inputs: &[Input], error: Error) -> Error {
+    if op.names_its_errors() { error } else { in_context(op.name(), &mut inputs.iter().map(|x| x.spec()), error) }
 }
 
 #[cold]

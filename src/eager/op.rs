@@ -68,6 +68,8 @@ pub struct Op {
     pub(crate) facts: Facts,
     primitive: Option<AsPrimitive>,
     decomposition: Option<Decomposition>,
+    on_host: bool,
+    names_its_errors: bool,
     makes_constants: bool,
     portable: bool,
     /// Runs the op in main memory too, once a kernel is registered for that.
@@ -107,6 +109,8 @@ impl Op {
             facts: Facts::UNKNOWN,
             primitive: None,
             decomposition: None,
+            on_host: false,
+            names_its_errors: false,
             makes_constants: false,
             portable: false,
             stand_in: OnceLock::new(),
@@ -157,6 +161,26 @@ impl Op {
 
     pub(crate) fn decomposition(&self) -> Option<Decomposition> {
         self.decomposition
+    }
+
+    /// Declares that a built-in op is meant to have neither a primitive nor a decomposition.
+    pub(crate) const fn on_host(mut self) -> Self {
+        self.on_host = true;
+        self
+    }
+
+    pub(crate) fn is_on_host(&self) -> bool {
+        self.on_host
+    }
+
+    /// Declares that the kernel's errors already begin with the call that they are about.
+    pub(crate) const fn naming_its_errors(mut self) -> Self {
+        self.names_its_errors = true;
+        self
+    }
+
+    pub(super) fn names_its_errors(&self) -> bool {
+        self.names_its_errors
     }
 
     /// Declares that the outputs are meant as constants, on whatever thread they are used.

@@ -100,6 +100,8 @@ pub enum Primitive {
     /// From the i64s `[key, draw]`, i64s in the result's shape. In row-major order, elements `2n` and `2n + 1` are the
     /// block `[a, b, c, d]` of Philox4x32-10, as `a | b << 32` and `c | d << 32`. Its key is `key`, and its counter `n`
     /// and then `draw`, each as two words with the low one first.
+    ///
+    /// If the operand has more axes than its last, the result begins with them, and has such a draw for each pair.
     RandomBits,
 
     /// The same elements, in row-major order, in the result's shape.

@@ -78,6 +78,11 @@ impl Function {
         Self(Arc::new(Inner { graph, frozen, variables, ops, residents, specialised, plans }))
     }
 
+    /// Another graph that holds the same captures.
+    pub(super) fn with_graph(&self, graph: Graph) -> Self {
+        Self::new(graph, self.0.frozen.clone())
+    }
+
     /// Traces a closure once, for arguments of these specs. [`function`](super::function) does so on demand.
     ///
     /// # Errors

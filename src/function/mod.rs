@@ -12,6 +12,7 @@ mod cache;
 mod callable;
 pub(crate) mod control;
 mod display;
+mod folding;
 mod fusion;
 mod graph;
 mod inference;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hashbrown::HashMap;
 
+use super::folding::Folding;
 use super::graph::{Graph, Node, Origin, Value, Values};
 use super::local::NEW_VARIABLE;
 use crate::device::Device;
@@ -44,6 +45,7 @@ pub(super) struct Trace {
 
 struct Tracer {
     captures: Captures,
+    folding: Folding,
     line: Line,
     thread: u32,
     /// Observers with a lower epoch are outside the trace.
@@ -82,13 +84,22 @@ impl Drop for Session {
 }
 
 pub(super) fn trace(parameters: Vec<Spec>, captures: Captures, line: Line, body: Body) -> Result<Trace> {
+    trace_folding(Folding::Always, parameters, captures, line, body)
+}
+
+pub(super) fn trace_decomposition(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
+    Ok(trace_folding(Folding::WithoutGrowth, parameters, Captures::Kept, line, body)?.graph)
+}
+
+fn trace_folding(folding: Folding, parameters: Vec<Spec>, captures: Captures, line: Line, body: Body) -> Result<Trace> {
     let epoch = observers::next_epoch();
     let outside_pauses = observers::pauses_before(epoch);
     let mut recording = Recording::default();
     let values: Vec<_> = parameters.iter().map(|spec| recording.graph.push_parameter(spec.clone())).collect();
     let recording = Mutex::new(Some(recording));
     let (thread, is_observed) = (thread_number(), captures == Captures::Lifted && is_observed());
-    let session = Session(Arc::new(Tracer { captures, line, thread, epoch, outside_pauses, is_observed, recording }));
+    let session =
+        Session(Arc::new(Tracer { captures, folding, line, thread, epoch, outside_pauses, is_observed, recording }));
     let tracer = &session.0;
     let arguments =
         values.into_iter().zip(parameters).map(|(value, spec)| tracer.symbolic(Symbol(value, None), spec)).collect();
@@ -224,7 +235,8 @@ impl Backend for Tracer {
         // Work on constants is done now, so that the closure can read the results and make variables from them.
         let step_of = Differentiated::current();
         let mut node = Node { hidden, step_of, ..Node::new(call.op, &[], call.attrs.clone(), line) };
-        if call.inputs().all(|input| self.is_constant(input)) && node.is_pure() {
+        let may_fold = || self.folding.allows(&call.inputs().map(Tensor::spec).collect::<Vec<_>>(), call.outputs);
+        if call.inputs().all(|input| self.is_constant(input)) && node.is_pure() && may_fold() {
             drop(guard);
             return call.run_kernel();
         }

@@ -136,6 +136,11 @@ pub(crate) fn axis_mask(axes: &[i64], rank: usize) -> Result<Vec<bool>> {
     Ok(listed)
 }
 
+/// Axes that [`axis_mask`] has accepted, as positions in rising order.
+pub(crate) fn listed_axes(axes: &[i64], rank: usize) -> Vec<usize> {
+    (0..rank).filter(|&axis| axes.iter().any(|listed| listed.rem_euclid(rank as i64) == axis as i64)).collect()
+}
+
 /// The sizes before, at and after an axis, each multiplied out.
 pub(crate) fn around_axis(shape: &[usize], axis: usize) -> [usize; 3] {
     [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()]

@@ -10,7 +10,8 @@ use crate::tensor::{DType, Spec, Tensor};
 /// call that it speaks for, such as `Take(f32[3], i64[2])`.
 pub(crate) static ASSERT: Op = Op::new("Assert", 1..=usize::MAX, infer, check)
     .with_attrs(&[("failure", AttrType::Object), ("origin", AttrType::String)])
-    .with_effect(Effect::Checks);
+    .with_effect(Effect::Checks)
+    .naming_its_errors();
 
 /// Makes the error from the witnesses, in main memory, and the user's line.
 type Failure = Box<dyn Fn(&[Tensor], Line) -> Error + Send + Sync>;
@@ -45,4 +46,20 @@ fn check(call: &mut Call) -> Result<Vec<Tensor>> {
         return Ok(vec![]);
     }
     Err(failure(call.attrs, &call.inputs().skip(1).cloned().collect::<Vec<_>>(), call.line))
+}
+
+/// Fails if any element of `bad` is true. The witnesses are the i64 row-major position of the first, and then each of
+/// `shown`: a scalar as it is, and of a tensor in the shape of `bad` the element there.
+pub(crate) fn assert_none(
+    bad: &Tensor,
+    shown: &[&Tensor],
+    failure: impl Fn(&[Tensor], Line) -> Error + Send + Sync + 'static,
+) -> Result<()> {
+    if bad.numel() == 0 { Ok(()) } else { assert_that(bad.max(..).logical_not(), first_where(bad, shown), failure) }
+}
+
+fn first_where(bad: &Tensor, shown: &[&Tensor]) -> Vec<Tensor> {
+    let position = bad.reshape(-1).argmax(0);
+    let there = |x: &&Tensor| if x.rank() == 0 { (*x).clone() } else { x.reshape(-1).take_in_range(&position, 0) };
+    [position.clone()].into_iter().chain(shown.iter().map(there)).collect()
 }

@@ -2,6 +2,7 @@
 
 use super::batching::Batched;
 use super::batching::moved;
+use super::decomposing::{filled, widened};
 use super::{Keep, Operand, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run_all};
@@ -19,7 +20,8 @@ define_ops!(
         .with_axes(AxisMap::Listed(|call| by_batch(call, 3)))
         .with_batching(attention_batch)
         .with_flops(|call| flops(call, 0, [1, 1]))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_decomposition(widened!(decompose));
 
     /// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
     /// Outputs: the gradients for query, key and value.
@@ -30,7 +32,8 @@ define_ops!(
         .linear(Linearity::In(0))
         // The scores are computed again, and each of the two products has two gradients.
         .with_flops(|call| flops(call, 3, [3, 2]))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_decomposition(widened!(decompose_gradient));
 );
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
@@ -335,4 +338,51 @@ fn backward<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let given = [1, 2, 0].map(|index| call.input(index).array());
     attention::<T>(call, 3).backward(given, [query.values_mut(), key.values_mut(), value.values_mut()]);
     Ok(vec![query, key, value])
+}
+
+/// A tensor with a row for each query, with the queries of all the heads that share a key head as rows of one matrix.
+fn by_key_head(x: &Tensor, key: &Tensor) -> Tensor {
+    let ([batch, heads, queries, width], key_heads) = (x.dims(), key.shape()[1]);
+    x.reshape([batch, key_heads, heads / key_heads.max(1) * queries, width])
+}
+
+/// From the inputs of `Attention`, the weights by key head, and the two statistics of each query.
+fn weights_and_statistics(inputs: &[Tensor], attrs: &Attrs) -> (Tensor, [Tensor; 2]) {
+    let (query, key) = (&inputs[0], &inputs[1]);
+    let ([batch, heads, queries, _], keys) = (query.dims(), key.shape()[2]);
+    let mut scores =
+        by_key_head(query, key).matmul(key.t()).reshape([batch, heads, queries, keys]) * attrs.float("scale");
+    if let Some(mask) = inputs.get(3) {
+        scores += mask;
+    }
+    if let Some(offset) = causal_offset(attrs).filter(|&offset| offset < keys.saturating_sub(1)) {
+        scores = Tensor::iota(keys).le(Tensor::iota(queries).unsqueeze(1) + offset).select(scores, f64::NEG_INFINITY);
+    }
+    // A finite peak keeps a query that sees no key from computing ∞ - ∞.
+    let lowest = if query.dtype() == DType::F64 { f64::MIN } else { f32::MIN.into() };
+    let peak = if keys == 0 {
+        filled(lowest, &[batch, heads, queries, 1], query.dtype())
+    } else {
+        scores.max(Keep(-1)).maximum(lowest)
+    };
+    let exps = (scores - &peak).exp();
+    let total = exps.sum(Keep(-1));
+    let share = total.eq(0.0).select(0.0, total.recip());
+    (by_key_head(&(exps * &share), key), [peak, share])
+}
+
+fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (weights, statistics) = weights_and_statistics(inputs, attrs);
+    let shape = [&inputs[0].shape()[..3], &inputs[2].shape()[3..]].concat();
+    Ok(vec![weights.matmul(&inputs[2]).reshape(shape), Tensor::concat(&statistics, -1).float_bits()])
+}
+
+/// The weights are computed as in the forward pass, so that the two are merged where they are in one graph.
+fn decompose_gradient(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (query, key, value) = (&inputs[3], &inputs[4], &inputs[5]);
+    let (weights, _) = weights_and_statistics(&inputs[3..], attrs);
+    let (g, result) = (by_key_head(&inputs[0], key), by_key_head(&inputs[1], key));
+    let of_scores = (g.matmul(value.t()) - (&g * result).sum(Keep(-1))) * &weights * attrs.float("scale");
+    let of_query = of_scores.matmul(key).reshape(query.shape());
+    Ok(vec![of_query, of_scores.t().matmul(by_key_head(query, key)), weights.t().matmul(g)])
 }

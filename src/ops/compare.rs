@@ -1,38 +1,53 @@
 //! Comparisons, logic, and choosing by a condition.
 
 use super::Operand;
+use super::decomposing::{formula, is};
 use super::elementwise::elementwise;
 use crate::eager::facts::Linearity;
 use crate::eager::pointwise::{Pointwise, Signature};
-use crate::eager::{Op, attrs, run};
+use crate::eager::{Op, Primitive, attrs, run};
 use crate::kernels::loops::vector_loop;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Spec, Tensor};
 
 elementwise! {
     /// `self == other`, element by element. The operator `==` compares whole tensors.
-    EQ "Equal" eq(x, other) -> bool cheap: x == other, integers: x == other, bools: x == other;
+    EQ "Equal" eq(x, other) -> bool cheap: x == other, integers: x == other, bools: x == other
+        => .with_primitive(is!(Compare(Equal)));
     /// `self != other`, element by element.
-    NE "NotEqual" ne(x, other) -> bool cheap: x != other, integers: x != other, bools: x != other;
+    NE "NotEqual" ne(x, other) -> bool cheap: x != other, integers: x != other, bools: x != other
+        => .with_primitive(is!(Compare(NotEqual)));
     /// `self < other`, element by element.
-    LT "Less" lt(x, other) -> bool cheap: x < other, integers: x < other, bools: x < other;
+    LT "Less" lt(x, other) -> bool cheap: x < other, integers: x < other, bools: x < other
+        => .with_primitive(is!(Compare(Less)));
     /// `self <= other`, element by element.
-    LE "LessEqual" le(x, other) -> bool cheap: x <= other, integers: x <= other, bools: x <= other;
+    LE "LessEqual" le(x, other) -> bool cheap: x <= other, integers: x <= other, bools: x <= other
+        => .with_primitive(is!(Compare(LessEqual)));
     /// `self > other`, element by element.
-    GT "Greater" gt(x, other) -> bool cheap: x > other, integers: x > other, bools: x > other;
+    GT "Greater" gt(x, other) -> bool cheap: x > other, integers: x > other, bools: x > other
+        => .with_primitive(is!(Compare(Greater)));
     /// `self >= other`, element by element.
-    GE "GreaterEqual" ge(x, other) -> bool cheap: x >= other, integers: x >= other, bools: x >= other;
+    GE "GreaterEqual" ge(x, other) -> bool cheap: x >= other, integers: x >= other, bools: x >= other
+        => .with_primitive(is!(Compare(GreaterEqual)));
     /// Which elements are NaN.
-    IS_NAN "IsNan" is_nan(_x) -> bool cheap: _x.is_nan(), integers: false, bools: false;
+    IS_NAN "IsNan" is_nan(_x) -> bool cheap: _x.is_nan(), integers: false, bools: false
+        => .with_decomposition(formula!(|x| x.ne(x)));
     /// Which elements are neither NaN nor infinite.
-    IS_FINITE "IsFinite" is_finite(_x) -> bool cheap: _x.is_finite(), integers: true, bools: true;
+    IS_FINITE "IsFinite" is_finite(_x) -> bool cheap: _x.is_finite(), integers: true, bools: true
+        => .with_decomposition(formula!(|x| if x.dtype().is_float() { x.abs().lt(f64::INFINITY) } else { x.eq(x) }));
     /// Where both are true, or not zero.
     LOGICAL_AND "LogicalAnd" logical_and(x, other) -> bool
-        cheap: (x != 0.0) & (other != 0.0), integers: (x != 0) & (other != 0), bools: x & other;
+        cheap: (x != 0.0) & (other != 0.0), integers: (x != 0) & (other != 0), bools: x & other
+        => .with_primitive(|x, _| of_bools(x[0], Primitive::And))
+        .with_decomposition(formula!(|x, y| x.ne(0).logical_and(y.ne(0))));
     /// Where either is true, or not zero.
     LOGICAL_OR "LogicalOr" logical_or(x, other) -> bool
-        cheap: (x != 0.0) | (other != 0.0), integers: (x != 0) | (other != 0), bools: x | other;
+        cheap: (x != 0.0) | (other != 0.0), integers: (x != 0) | (other != 0), bools: x | other
+        => .with_primitive(|x, _| of_bools(x[0], Primitive::Or))
+        .with_decomposition(formula!(|x, y| x.ne(0).logical_or(y.ne(0))));
     /// Where it is false, or zero.
-    LOGICAL_NOT "LogicalNot" logical_not(x) -> bool cheap: x == 0.0, integers: x == 0, bools: x ^ 1;
+    LOGICAL_NOT "LogicalNot" logical_not(x) -> bool cheap: x == 0.0, integers: x == 0, bools: x ^ 1
+        => .with_primitive(|x, _| of_bools(x[0], Primitive::Not))
+        .with_decomposition(formula!(|x| x.eq(0)));
 }
 
 pub(crate) static SELECT: Op = {
@@ -48,7 +63,8 @@ pub(crate) static SELECT: Op = {
         index += 1;
     }
     Op::pointwise("Select", 3, Pointwise { loops, signature: Signature::Choice, cost: 1 }).linear(Linearity::Joint)
-};
+}
+.with_primitive(is!(Select));
 
 impl Tensor {
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
@@ -70,4 +86,8 @@ impl Tensor {
         let dtype = if follows { if_false.dtype() } else { if_true.dtype() };
         run(&SELECT, [self.into(), if_true.beside(dtype), if_false.beside(dtype)], attrs!())
     }
+}
+
+fn of_bools(x: &Spec, primitive: Primitive) -> Option<Primitive> {
+    (x.dtype() == DType::Bool).then_some(primitive)
 }

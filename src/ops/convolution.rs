@@ -2,10 +2,13 @@
 //!
 //! The three are one sum seen from three sides, so each one's gradients are the other two.
 
+use super::decomposing::{widened, with_trailing_axes};
 use super::{Ints, MaybeOperand, Operand, or_refuse, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Call, Input, Op, attrs, by_float, define_ops, run_with_optional};
+use crate::eager::{
+    AttrType, Attrs, Call, Input, Op, Primitive, Stencil, attrs, by_float, define_ops, run_with_optional,
+};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::convolution::{Geometry, Image, convolve, convolve_transposed, correlate};
 use crate::kernels::simd::Lane;
@@ -18,7 +21,9 @@ define_ops!(
         .with_axes(AxisMap::Listed(|call| image_ways(call, 0)))
         .linear(Linearity::Product)
         .with_flops(|call| flops(call.output(), call.input(1)))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_primitive(|x, attrs| primitive(x, attrs, |stencils, groups| Primitive::Convolution { stencils, groups }))
+        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV, x, attrs)));
 
     /// Takes the attributes of the convolution whose transpose it is.
     pub(crate) static CONV_TRANSPOSE: Op = Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute))
@@ -26,7 +31,11 @@ define_ops!(
         .with_axes(AxisMap::Listed(|call| image_ways(call, 1)))
         .linear(Linearity::Product)
         .with_flops(|call| flops(call.input(0), call.input(1)))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_primitive(|x, attrs| {
+            primitive(x, attrs, |stencils, groups| Primitive::ConvolutionTranspose { stencils, groups })
+        })
+        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV_TRANSPOSE, x, attrs)));
 
     /// Inputs: a convolution's input, and its output's gradient.
     pub(crate) static CONV_WEIGHT_GRADIENT: Op =
@@ -35,7 +44,10 @@ define_ops!(
             .with_axes(AxisMap::Listed(weight_gradient_ways))
             .linear(Linearity::Product)
             .with_flops(|call| flops(call.input(1), call.output()))
-            .with_autocast(Autocast::Half);
+            .with_autocast(Autocast::Half)
+            .with_primitive(|x, attrs| {
+                primitive(x, attrs, |stencils, groups| Primitive::ConvolutionWeightGradient { stencils, groups })
+            });
 );
 
 /// The lists have an entry for each spatial axis. A negative `end_padding` crops.
@@ -417,4 +429,21 @@ fn compute<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let kernel = if *call.op == CONV { convolve } else { convolve_transposed };
     kernel(first, second, call.inputs().nth(2).map(Tensor::array), geometry, size, out.values_mut());
     Ok(vec![out])
+}
+
+fn primitive(inputs: &[&Spec], attrs: &Attrs, variant: fn(Vec<Stencil>, usize) -> Primitive) -> Option<Primitive> {
+    let kernel = if attrs.get("kernel").is_some() { attrs.shape("kernel") } else { &inputs[1].shape()[2..] };
+    let Sliding { stride, dilation, start, end, groups, .. } = Sliding::new(attrs, kernel).ok()?;
+    let stencil = |axis: usize| Stencil {
+        size: kernel[axis],
+        stride: stride[axis] as usize,
+        dilation: dilation[axis] as usize,
+        padding: [start[axis] as isize, end[axis] as isize],
+    };
+    (inputs.len() == 2).then(|| variant((0..kernel.len()).map(stencil).collect(), groups))
+}
+
+fn with_bias_apart(op: &'static Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let image = op.run(&[&inputs[0], &inputs[1]], attrs)?.remove(0);
+    Ok(vec![image + with_trailing_axes(&inputs[2], inputs[0].rank() - 2)])
 }

@@ -1,11 +1,21 @@
 //! Tensors made from nothing but a shape.
 
+use super::decomposing::is;
 use super::operand::IntoInput;
 use super::{Scalar, or_refuse};
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
 use crate::error::{Result, ensure};
-use crate::tensor::{DType, Element, Tensor};
+use crate::tensor::{DType, Element, Spec, Tensor};
+
+/// The i64s from 0 up, as an op, so that a decomposed graph need not hold them.
+pub(crate) static IOTA: Op =
+    Op::new("Iota", 0..=0, infer_iota, iota).with_attrs(&[("shape", AttrType::Shape)]).with_primitive(is!(Iota));
 
 impl Tensor {
+    pub(crate) fn iota(len: usize) -> Tensor {
+        run(&IOTA, [], attrs!(shape = vec![len]))
+    }
+
     /// A tensor with `value` in every place.
     ///
     /// # Panics
@@ -109,4 +119,13 @@ fn evenly_spaced(start: f64, stop: f64, count: usize, dtype: DType) -> Result<Te
         count,
         |index| if index <= last / 2 { start + index as f64 * step } else { stop - (last - index) as f64 * step },
     )
+}
+
+fn infer_iota(_: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    ensure!(attrs.shape("shape").len() == 1, "it makes a vector, not {:?}", attrs.shape("shape"));
+    Ok(vec![Spec::new(attrs.shape("shape"), DType::I64)])
+}
+
+fn iota(call: &mut Call) -> Result<Vec<Tensor>> {
+    Ok(vec![tabulated(call.outputs[0].numel(), |index| index as i64)?])
 }

@@ -2,14 +2,16 @@
 
 use std::borrow::Cow;
 
+use super::assertion::assert_none;
 use super::batching::Batched;
 use super::batching::moved;
+use super::decomposing::{filled, widened};
 use super::loss::Reduction;
-use super::{Axes, same_float};
+use super::{Axes, Keep, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Batch, Call, Op, by_float, define_ops, try_run};
-use crate::error::{Code, Error, Result, ensure};
+use crate::error::{Code, Error, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
 use crate::kernels::rows::cross_entropy::{self as kernel, Targets};
@@ -25,7 +27,8 @@ define_ops!(
         .with_axes(AxisMap::Listed(by_rows))
         .with_batching(loss_batch)
         .with_mean_as_sum(|attrs| is_mean(attrs).then_some(loss_by_sum))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(decompose));
 
     /// Takes the loss's gradient, logits and labels.
     pub(crate) static CROSS_ENTROPY_GRAD: Op = Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward))
@@ -34,7 +37,8 @@ define_ops!(
         .with_batching(gradient_batch)
         .with_mean_as_sum(|attrs| is_mean(attrs).then_some(gradient_by_sum))
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(decompose_grad));
 );
 
 pub(super) fn check_smoothing(smoothing: f64) -> Result<()> {
@@ -148,11 +152,16 @@ fn dense_labels(labels: &Tensor) -> Result<Cow<'_, Tensor>> {
     if labels.dtype() == DType::I64 { labels.row_major() } else { labels.in_dtype(DType::I64) }
 }
 
+fn out_of_range(label: i64, position: i64, classes: usize) -> Error {
+    error!(InvalidArgument, "label {label}, at position {position}, is out of range for {classes} classes")
+}
+
 fn targets<'a>(attrs: &Attrs, logits: &Tensor, labels: &'a Tensor) -> Result<Targets<'a>> {
     let (classes, ignored) = (logits.shape()[logits.rank() - 1], attrs.int("ignore_index"));
     for (position, &label) in labels.values::<i64>().iter().enumerate() {
-        let is_valid = label == ignored || (0..classes as i64).contains(&label);
-        ensure!(is_valid, "label {label}, at position {position}, is out of range for {classes} classes");
+        if label != ignored && !(0..classes as i64).contains(&label) {
+            return Err(out_of_range(label, position as i64, classes));
+        }
     }
     Ok(Targets { labels: labels.values(), classes, ignored, smoothing: attrs.float("label_smoothing") })
 }
@@ -178,4 +187,46 @@ fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     Ok(vec![Tensor::build(logits.shape(), |out| {
         kernel::backward::<T>(g.values(), scale, logits.values(), &targets, out)
     })?])
+}
+
+/// The labels, asserted to be valid and moved among the classes; and which of them are not ignored.
+fn asserted_labels(labels: &Tensor, classes: usize, attrs: &Attrs) -> Result<(Tensor, Tensor)> {
+    let labels = labels.cast(DType::I64);
+    let counts = labels.ne(attrs.int("ignore_index"));
+    assert_none(&labels.lt(0).logical_or(labels.ge(classes)).logical_and(&counts), &[&labels], move |witnesses, _| {
+        out_of_range(witnesses[1].item(), witnesses[0].item(), classes)
+    })?;
+    Ok((labels.clamp(0, classes.saturating_sub(1)), counts))
+}
+
+fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (logits, last, smoothing) = (&inputs[0], inputs[0].rank() - 1, attrs.float("label_smoothing"));
+    let (labels, counts) = asserted_labels(&inputs[1], logits.shape()[last], attrs)?;
+    let losses = if logits.numel() == 0 {
+        filled(0.0, labels.shape(), logits.dtype())
+    } else {
+        let shifted = logits - logits.max(Keep(-1));
+        let mut target = logits.gather_in_range(&labels.unsqueeze(-1), last) - logits.max(Keep(-1));
+        if smoothing > 0.0 {
+            target = target * (1.0 - smoothing) + shifted.mean(Keep(-1)) * smoothing;
+        }
+        counts.select(shifted.exp().sum(-1).log() - target.squeeze(-1), 0.0)
+    };
+    Ok(vec![match Reduction::of(attrs)? {
+        Reduction::None => losses,
+        Reduction::Sum => losses.sum(..),
+        Reduction::Mean => losses.sum(..) / counts.sum(..).cast(logits.dtype()),
+    }])
+}
+
+fn decompose_grad(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (mut g, logits, smoothing) = (inputs[0].clone(), &inputs[1], attrs.float("label_smoothing"));
+    let classes = logits.shape()[logits.rank() - 1];
+    let (labels, counts) = asserted_labels(&inputs[2], classes, attrs)?;
+    if Reduction::of(attrs)? == Reduction::Mean {
+        g /= counts.sum(..).cast(logits.dtype());
+    }
+    let (spread, is_label) = (smoothing / classes as f64, labels.unsqueeze(-1).eq(Tensor::iota(classes)));
+    let target = is_label.select(Tensor::scalar(spread + 1.0 - smoothing, logits.dtype()), spread);
+    Ok(vec![counts.unsqueeze(-1).select(g.unsqueeze(-1) * (logits.softmax(-1) - target), 0.0)])
 }

@@ -16,7 +16,8 @@ define_ops!(
         .with_attrs(&[("offset", AttrType::Int)])
         .with_axes(AxisMap::Leading(2))
         .linear(Linearity::Joint)
-        .with_view(View::STRIDED);
+        .with_view(View::STRIDED)
+        .with_decomposition(decompose_diagonal);
 
     /// Zeros of a `shape`, with the input where `Diagonal` would read it.
     pub(crate) static DIAG_EMBED: Op = Op::new("DiagEmbed", 1..=1, infer_embed, embed)
@@ -24,7 +25,8 @@ define_ops!(
         .with_axes(AxisMap::Leading(1))
         .with_shape_in("shape")
         .linear(Linearity::Joint)
-        .only_copying();
+        .only_copying()
+        .with_decomposition(decompose_embed);
 );
 
 impl Tensor {
@@ -118,4 +120,25 @@ fn embed(call: &mut Call) -> Result<Vec<Tensor>> {
     let (strides, offset) = place(&out, call.attrs)?;
     out.write_view(call.input(0).shape(), strides, offset, call.input(0), None);
     Ok(vec![out])
+}
+
+/// A shape with each matrix as one row, and the start and step of a diagonal within that.
+fn flattened(shape: &[usize], attrs: &Attrs) -> Result<(Vec<usize>, [usize; 2])> {
+    let (batch, &[rows, columns]) = matrices(shape)?;
+    let [row, column] = corner(attrs.int("offset"), [rows, columns]);
+    Ok(([batch, &[rows * columns]].concat(), [(row * columns + column).min(rows * columns), columns + 1]))
+}
+
+fn decompose_diagonal(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (flat, [start, step]) = flattened(inputs[0].shape(), attrs)?;
+    let (last, diagonal) = (flat.len() - 1, infer_diagonal(&[inputs[0].spec()], attrs)?.remove(0));
+    let mut ranges = vec![[0, isize::MAX, 1]; last];
+    ranges.push([start, start + diagonal.shape()[last] * step, step].map(|it| it as isize));
+    Ok(vec![inputs[0].reshape(flat).slice(ranges)])
+}
+
+fn decompose_embed(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (flat, places) = flattened(attrs.shape("shape"), attrs)?;
+    let last = flat.len() - 1;
+    Ok(vec![inputs[0].spread_along(last, flat[last], places, 0.0).reshape(attrs.shape("shape"))])
 }

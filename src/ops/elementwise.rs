@@ -8,7 +8,7 @@
 /// |---|---|---|
 /// | `cheap`, `costly` | floats | vectorised; a costly one is shared among threads sooner |
 /// | `slow` | floats | one element at a time, for formulas that call a library |
-/// | `integers`, `bools` | i32, i64 and u8; bool, seen as u8 | plain |
+/// | `integers`, `words`, `bools` | i32, i64 and u8; i64 alone; bool, seen as u8 | plain |
 macro_rules! elementwise {
     ($($(#[$doc:meta])* $OP:ident $name:literal $method:tt $args:tt $(-> $result:ident)?
         $($kind:ident: $formula:expr),+ $(=> $(.$rule:ident $given:tt)+)?;)+
@@ -38,6 +38,7 @@ macro_rules! elementwise {
     (@kind costly $($rest:tt)+) => { elementwise!(@loops vector_loop 4 [F32 f32, F64 f64] $($rest)+) };
     (@kind slow $($rest:tt)+) => { elementwise!(@loops scalar_loop 32 [F32 f32, F64 f64] $($rest)+) };
     (@kind integers $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [I32 i32, I64 i64, U8 u8] $($rest)+) };
+    (@kind words $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [I64 i64] $($rest)+) };
     (@kind bools $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [Bool u8] $($rest)+) };
 
     (@loops $maker:ident $cost:literal [$($dtype:ident $type:ty),+] $it:ident $args:tt $result:tt $formula:expr) => {{

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::decomposing::is;
 use super::{identity, like_input, same_float};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
@@ -16,14 +17,16 @@ define_ops!(
         .portable()
         .with_axes(AxisMap::Leading(0))
         .with_tangent(tangent_of_first)
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_primitive(is!(Identity));
 
     pub(crate) static SCALE_GRADIENT: Op = Op::new("ScaleGradient", 1..=1, like_float, identity)
         .with_attrs(&[("factor", AttrType::Float)])
         .portable()
         .with_axes(AxisMap::Leading(0))
         .with_symmetric_jacobian()
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_primitive(is!(Identity));
 );
 
 // These hold a closure, so they cannot be run by name. Under `vmap` it is shown one example at a time.
@@ -31,13 +34,19 @@ pub(crate) static INSPECT_GRADIENT: Op = Op::new("InspectGradient", 1..=1, like_
     .with_attrs(INSPECTOR)
     .portable()
     .with_axes(AxisMap::Indivisible)
-    .with_tangent(tangent_of_first);
+    .with_tangent(tangent_of_first)
+    .with_primitive(is!(Identity));
 /// Shows its input to the closure. It is an op so that a traced backward pass does so at every call.
 pub(crate) static INSPECT: Op = Op::new("Inspect", 1..=1, like_input, inspect)
     .with_attrs(INSPECTOR)
     .stateful()
     .with_axes(AxisMap::Indivisible)
-    .with_tangent(tangent_of_first);
+    .with_tangent(tangent_of_first)
+    .on_host();
+
+/// Marks the results of a decomposed function, whose ops no longer say how gradients pass.
+pub(crate) static DECOMPOSED: Op =
+    Op::new("Decomposed", 1..=1, like_input, identity).portable().with_primitive(is!(Identity));
 
 type Inspector = Box<dyn Fn(&Tensor) -> Result<()> + Send + Sync>;
 

@@ -3,13 +3,16 @@
 use std::borrow::Cow;
 
 use super::args::{around_axis, axis_index};
+use super::assertion::assert_none;
 use super::batching::Batched;
 use super::batching::moved;
+use super::decomposing::{axis_of, filled, replacing_axis};
+use super::slicing::{SLICE_ASSIGN, range_attrs};
 use super::{AXIS, Operand, same_dtype};
 use crate::eager::facts::Share::{Cut, Whole};
 use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, run, run_with_optional, try_run};
-use crate::error::{OrPanic, Result, ensure, error};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, attrs, define_ops, run, run_with_optional, try_run};
+use crate::error::{Error, OrPanic, Result, ensure, error};
 use crate::kernels::lookup::{self, Rows};
 use crate::tensor::{Convert, DType, Element, Spec, Tensor, layout, with_element};
 
@@ -24,7 +27,8 @@ define_ops!(
         .with_axes(AxisMap::Listed(take_ways))
         .with_batching(take_batch)
         .linear(Linearity::Joint)
-        .only_copying();
+        .only_copying()
+        .with_decomposition(decompose_take);
 
     /// Adds its third input into its first, at the places from which `Take` would read it.
     pub(crate) static TAKE_ADD: Op = Op::new(
@@ -36,14 +40,16 @@ define_ops!(
     .with_attrs(AXIS)
     .with_axes(AxisMap::Listed(take_ways))
     .with_batching(take_batch)
-    .linear(Linearity::AddsToFirst);
+    .linear(Linearity::AddsToFirst)
+    .with_decomposition(decompose_take_add);
 
     pub(crate) static GATHER: Op = Op::new("Gather", 2..=2, infer_gather, |call| read(call, gathered_elements))
         .with_attrs(AXIS)
         .with_axes(AxisMap::Along)
         .with_batching(gather_batch)
         .linear(Linearity::Joint)
-        .only_copying();
+        .only_copying()
+        .with_decomposition(decompose_gather);
 
     pub(crate) static SCATTER_ADD: Op = Op::new(
         "ScatterAdd",
@@ -53,14 +59,40 @@ define_ops!(
     )
     .with_attrs(AXIS)
     .with_axes(AxisMap::Along)
-    .linear(Linearity::AddsToFirst);
+    .linear(Linearity::AddsToFirst)
+    .with_decomposition(decompose_scatter_add);
 
     pub(crate) static ONE_HOT: Op = Op::new("OneHot", 1..=1, infer_one_hot, one_hot)
         .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)])
-        .with_axes(AxisMap::Leading(0));
+        .with_axes(AxisMap::Leading(0))
+        .with_decomposition(decompose_one_hot);
 );
 
+/// The primitive of one of the ops above. It never fails: an index out of range stands for the nearest within it.
+macro_rules! in_range {
+    ($name:literal, $CHECKED:ident, $arity:literal, $primitive:ident) => {
+        Op::new($name, $arity..=$arity, |x, attrs| $CHECKED.infer(x, attrs), |call| run_in_range(&$CHECKED, call))
+            .with_attrs(AXIS)
+            .with_primitive(|x, attrs| Some(Primitive::$primitive { axis: axis_of(x[0], attrs)? }))
+    };
+}
+
+pub(crate) static TAKE_IN_RANGE: Op = in_range!("TakeInRange", TAKE, 2, Take);
+pub(crate) static TAKE_ADD_IN_RANGE: Op = in_range!("TakeAddInRange", TAKE_ADD, 3, TakeAdd);
+pub(crate) static GATHER_IN_RANGE: Op = in_range!("GatherInRange", GATHER, 2, Gather);
+pub(crate) static SCATTER_ADD_IN_RANGE: Op = in_range!("ScatterAddInRange", SCATTER_ADD, 3, ScatterAdd);
+
 impl Tensor {
+    /// [`take`](Self::take), for i32 or i64 indices that need no check.
+    pub(crate) fn take_in_range(&self, indices: &Tensor, axis: usize) -> Tensor {
+        run(&TAKE_IN_RANGE, [self.into(), indices.into()], attrs!(axis = axis))
+    }
+
+    /// [`gather`](Self::gather), for i32 or i64 indices that need no check, and have this shape but along the axis.
+    pub(crate) fn gather_in_range(&self, indices: &Tensor, axis: usize) -> Tensor {
+        run(&GATHER_IN_RANGE, [self.into(), indices.into()], attrs!(axis = axis))
+    }
+
     /// The slices at `indices` along an axis, which is replaced by the axes of `indices`. With axis 0 it is an
     /// embedding lookup.
     ///
@@ -131,9 +163,13 @@ impl Tensor {
 pub(crate) fn checked_indices(indices: &Tensor, size: usize) -> Result<Cow<'_, Tensor>> {
     let indices = if indices.dtype() == DType::I64 { indices.row_major()? } else { indices.in_dtype(DType::I64)? };
     match indices.values::<i64>().iter().enumerate().find(|(_, index)| !(0..size as i64).contains(index)) {
-        Some((at, index)) => Err(error!(OutOfRange, "index {index}, at position {at}, is outside 0..{size}")),
+        Some((at, &index)) => Err(out_of_range(index, at as i64, size)),
         None => Ok(indices),
     }
+}
+
+fn out_of_range(index: i64, at: i64, size: usize) -> Error {
+    error!(OutOfRange, "index {index}, at position {at}, is outside 0..{size}")
 }
 
 fn integers(indices: &Spec) -> Result<&[usize]> {
@@ -302,4 +338,79 @@ fn one_hot(call: &mut Call) -> Result<Vec<Tensor>> {
         rows.zip(indices.values::<i64>()).for_each(|(row, &index)| row[index as usize] = T::from_integer(1));
     });
     Ok(vec![out])
+}
+
+/// The indices as i32 or i64, asserted to be within `0..size`, and moved there in case they are not.
+fn asserted_indices(indices: &Tensor, size: usize) -> Result<Tensor> {
+    let is_narrow = indices.dtype() != DType::I64 && i32::try_from(size).is_ok();
+    let indices = indices.cast(if is_narrow { DType::I32 } else { DType::I64 });
+    assert_none(&indices.lt(0).logical_or(indices.ge(size)), &[&indices], move |witnesses, _| {
+        out_of_range(witnesses[1].cast(DType::I64).item(), witnesses[0].item(), size)
+    })?;
+    Ok(indices.clamp(0, size.saturating_sub(1)))
+}
+
+fn decompose_take(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, axis) = (&inputs[0], axis_index(attrs.int("axis"), inputs[0].rank())?);
+    let indices = asserted_indices(&inputs[1], x.shape()[axis])?;
+    if x.shape()[axis] == 0 {
+        return Ok(vec![filled(0.0, infer_take(&[x.spec(), indices.spec()], attrs)?[0].shape(), x.dtype())]);
+    }
+    Ok(vec![x.take_in_range(&indices, axis)])
+}
+
+fn decompose_take_add(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, axis) = (&inputs[0], axis_index(attrs.int("axis"), inputs[0].rank())?);
+    let indices = asserted_indices(&inputs[1], x.shape()[axis])?;
+    Ok(vec![add_in_range(&TAKE_ADD_IN_RANGE, x, &indices, &inputs[2], axis)])
+}
+
+fn add_in_range(op: &'static Op, x: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Tensor {
+    if x.numel() == 0 {
+        return x.clone();
+    }
+    let wide = if x.dtype() == DType::Bool { DType::I64 } else { x.dtype().widened() };
+    run(op, [x.cast(wide).into(), indices.into(), values.cast(wide).into()], attrs!(axis = axis)).cast(x.dtype())
+}
+
+/// For `Gather` and `ScatterAdd`: the tensor and the asserted indices, each with an axis at least; that axis; and the
+/// ranges of the tensor that the indices reach.
+fn gathering(inputs: &[Tensor], attrs: &Attrs) -> Result<(Tensor, Tensor, usize, Vec<[isize; 3]>)> {
+    let [x, indices] = [0, 1].map(|index| inputs[index].reshape(with_an_axis(inputs[index].shape())));
+    let axis = axis_index(attrs.int("axis"), x.rank())?;
+    let reach = replacing_axis(indices.shape(), axis, &[x.shape()[axis]]);
+    let indices = asserted_indices(&indices, x.shape()[axis])?;
+    Ok((x, indices, axis, reach.into_iter().map(|len| [0, len as isize, 1]).collect()))
+}
+
+fn decompose_gather(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, indices, axis, reach) = gathering(inputs, attrs)?;
+    if x.shape()[axis] == 0 {
+        return Ok(vec![filled(0.0, inputs[1].shape(), x.dtype())]);
+    }
+    Ok(vec![x.slice(reach).gather_in_range(&indices, axis).reshape(inputs[1].shape())])
+}
+
+fn decompose_scatter_add(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, indices, axis, reach) = gathering(inputs, attrs)?;
+    let values = inputs[2].reshape(indices.shape());
+    let mut sums = add_in_range(&SCATTER_ADD_IN_RANGE, &x.slice(&reach), &indices, &values, axis);
+    if sums.shape() != x.shape() {
+        sums = run(&SLICE_ASSIGN, [x.into(), sums.into()], range_attrs(&reach));
+    }
+    Ok(vec![sums.reshape(inputs[0].shape())])
+}
+
+fn decompose_one_hot(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let classes = attrs.int("classes") as usize;
+    let indices = asserted_indices(&inputs[0], classes)?;
+    Ok(vec![indices.unsqueeze(-1).eq(Tensor::iota(classes).cast(indices.dtype())).cast(attrs.dtype("dtype"))])
+}
+
+fn run_in_range(checked: &'static Op, call: &mut Call) -> Result<Vec<Tensor>> {
+    let size = call.input(0).shape()[call.attrs.int("axis") as usize];
+    let indices = call.input(1).cast(DType::I64).clamp(0, size - 1);
+    let mut inputs: Vec<_> = call.inputs().collect();
+    inputs[1] = &indices;
+    checked.run(&inputs, call.attrs)
 }

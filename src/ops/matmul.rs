@@ -7,7 +7,7 @@ use super::operand::run_binary;
 use super::{MaybeOperand, Operand, same_dtype};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, define_ops, run_all, run_with_optional};
+use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, Primitive, attrs, define_ops, run_all, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::contraction::{Addend, Loop, contract, contract_integers};
 use crate::kernels::simd::Lane;
@@ -19,7 +19,9 @@ define_ops!(
         .with_batching(|batch| product_batch(&MATMUL, batch))
         .linear(Linearity::Product)
         .with_flops(|call| product_flops(&MATMUL, call))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_primitive(|x, attrs| primitive(&MATMUL, x, attrs))
+        .with_decomposition(|x, attrs| decompose(&MATMUL, x, attrs));
 
     /// Inputs: `x`, the weight, and perhaps a bias.
     pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product)
@@ -27,7 +29,9 @@ define_ops!(
         .with_batching(|batch| product_batch(&LINEAR, batch))
         .linear(Linearity::Product)
         .with_flops(|call| product_flops(&LINEAR, call))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_primitive(|x, attrs| primitive(&LINEAR, x, attrs))
+        .with_decomposition(|x, attrs| decompose(&LINEAR, x, attrs));
 
     /// The general form, which `einsum` and every product's gradient use. A third input is added to the result.
     pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product)
@@ -36,7 +40,9 @@ define_ops!(
         .with_batching(|batch| product_batch(&CONTRACT, batch))
         .linear(Linearity::Product)
         .with_flops(|call| product_flops(&CONTRACT, call))
-        .with_autocast(Autocast::Half);
+        .with_autocast(Autocast::Half)
+        .with_primitive(|x, attrs| primitive(&CONTRACT, x, attrs))
+        .with_decomposition(|x, attrs| decompose(&CONTRACT, x, attrs));
 );
 
 impl Tensor {
@@ -122,6 +128,15 @@ impl Equation {
     pub(crate) fn run(&self, left: &Tensor, right: &Tensor, addend: Option<Tensor>) -> Result<Tensor> {
         let attrs = attrs!(left = &*self.left, right = &*self.right, output = &*self.output);
         run_with_optional(&CONTRACT, [left.into(), right.into()], addend.map(Input::from), attrs)
+    }
+
+    /// The order of the primitive's result: the batch, then the left operand's own axes, and then the right one's.
+    fn natural_output(&self) -> Labels {
+        let batch = self.output.iter().filter(|label| self.left.contains(label) && self.right.contains(label));
+        let own = |labels: &Labels, other: &Labels| {
+            labels.iter().filter(|it| !other.contains(it)).copied().collect::<Labels>()
+        };
+        batch.copied().chain(own(&self.left, &self.right)).chain(own(&self.right, &self.left)).collect()
     }
 
     /// The size of the axes with this label, if an operand has one.
@@ -266,4 +281,53 @@ fn integer_product(call: &mut Call) -> Result<Vec<Tensor>> {
     let loops = Equation::of(call.op, left.shape(), right.shape(), call.attrs).loops(&left, &right, &out, None);
     contract_integers(&loops, left.source(), right.source(), out.values_mut());
     Ok(vec![out.in_dtype(spec.dtype())?.into_owned()])
+}
+
+fn primitive(op: &Op, inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
+    let equation = Equation::of(op, inputs[0].shape(), inputs[1].shape(), attrs);
+    let Equation { left, right, output } = &equation;
+    let shared_axes = |among: Labels| {
+        let shared = || among.iter().filter(|label| left.contains(label) && right.contains(label));
+        [left, right].map(|labels| shared().filter_map(|label| labels.iter().position(|it| it == label)).collect())
+    };
+    let summed = shared_axes(left.iter().filter(|label| !output.contains(label)).copied().collect());
+    (inputs.len() == 2 && equation.natural_output() == *output)
+        .then(|| Primitive::Contract { batch: shared_axes(output.clone()), summed })
+}
+
+fn decompose(op: &Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let given = Equation::of(op, inputs[0].shape(), inputs[1].shape(), attrs);
+    let spec = given.infer(&[inputs[0].spec(), inputs[1].spec()])?.remove(0);
+    let (mut left, left_labels) = without_lone_axes(&inputs[0], &given.left, &given.right, &given.output);
+    let (mut right, right_labels) = without_lone_axes(&inputs[1], &given.right, &given.left, &given.output);
+    // Halves are rounded once, after every sum.
+    if inputs.len() == 3 || left.dtype() != right.dtype() {
+        (left, right) = (left.widened(), right.widened());
+    }
+    let output = given.output.iter().filter(|label| left_labels.contains(label) || right_labels.contains(label));
+    let mut equation = Equation { output: output.copied().collect(), left: left_labels, right: right_labels };
+    if equation.output.last().is_some_and(|last| !equation.right.contains(last)) {
+        // This often spares a transposition.
+        std::mem::swap(&mut left, &mut right);
+        std::mem::swap(&mut equation.left, &mut equation.right);
+    }
+    let natural = equation.natural_output();
+    let wanted = std::mem::replace(&mut equation.output, natural);
+    let order: Vec<_> = wanted.iter().filter_map(|label| equation.output.iter().position(|it| it == label)).collect();
+    let mut product = equation.run(&left, &right, None)?.permute(order).reshape(spec.shape());
+    if let Some(addend) = inputs.get(2) {
+        product += addend.widened();
+    }
+    Ok(vec![product.into_dtype(spec.dtype())])
+}
+
+/// An operand summed over the axes that neither the other operand nor the output has, and its remaining labels.
+fn without_lone_axes(x: &Tensor, labels: &[i64], other: &[i64], output: &[i64]) -> (Tensor, Labels) {
+    let (kept, lone): (Vec<usize>, Vec<usize>) =
+        (0..x.rank()).partition(|&axis| other.contains(&labels[axis]) || output.contains(&labels[axis]));
+    let summed = match lone.iter().all(|&axis| x.shape()[axis] == 1) {
+        true => x.reshape(kept.iter().map(|&axis| x.shape()[axis]).collect::<Vec<_>>()),
+        false => x.widened().sum(lone),
+    };
+    (summed, kept.iter().map(|&axis| labels[axis]).collect())
 }

@@ -2,7 +2,8 @@
 
 use super::batching::Batched;
 use super::channels::{in_order, inner_len, nearest_order};
-use super::{Operand, same_float};
+use super::decomposing::{widened, with_trailing_axes};
+use super::{Keep, Operand, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run, run_all};
@@ -22,23 +23,27 @@ define_ops!(
         .with_attrs(EPS)
         .with_axes(AxisMap::Listed(by_rows))
         .with_batching(rows_batch)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose(Kind::Layer, x, attrs)));
 
     pub(crate) static RMS_NORM: Op = Op::new("RmsNorm", 2..=2, infer_rows, by_float!(rows))
         .with_attrs(EPS)
         .with_axes(AxisMap::Listed(by_rows))
         .with_batching(rows_batch)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose(Kind::Rms, x, attrs)));
 
     pub(crate) static GROUP_NORM: Op = Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels))
         .with_attrs(GROUPED)
         .with_axes(AxisMap::Listed(|call| vec![call.carrying(0, 1), by_channels(call, 1).grouped()]))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose(Kind::Group, x, attrs)));
 
     pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels))
         .with_attrs(EPS)
         .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 1)]))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose(Kind::Batch, x, attrs)));
 
     // These take the output's gradient, x and the weight, and return the gradients of x, the weight and a bias.
     pub(crate) static LAYER_NORM_GRAD: Op = Op::new("LayerNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad))
@@ -46,28 +51,32 @@ define_ops!(
         .with_axes(AxisMap::Listed(|call| (0..call.output().len() - 1).map(summing_parameters).collect()))
         .with_batching(|batch| rows_grad_batch(batch, &LAYER_NORM))
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Layer, x, attrs)));
 
     pub(crate) static RMS_NORM_GRAD: Op = Op::new("RmsNormGrad", 3..=3, infer_rows_grad, by_float!(rows_grad))
         .with_attrs(EPS)
         .with_axes(AxisMap::Listed(|call| (0..call.output().len() - 1).map(summing_parameters).collect()))
         .with_batching(|batch| rows_grad_batch(batch, &RMS_NORM))
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Rms, x, attrs)));
 
     pub(crate) static GROUP_NORM_GRAD: Op =
         Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(channels_grad))
             .with_attrs(GROUPED)
             .with_axes(AxisMap::Listed(|call| vec![summing_parameters(0), by_channels(call, 2).grouped()]))
             .linear(Linearity::In(0))
-            .with_autocast(Autocast::Full);
+            .with_autocast(Autocast::Full)
+            .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Group, x, attrs)));
 
     pub(crate) static BATCH_NORM_GRAD: Op =
         Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad))
             .with_attrs(EPS)
             .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 2)]))
             .linear(Linearity::In(0))
-            .with_autocast(Autocast::Full);
+            .with_autocast(Autocast::Full)
+            .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Batch, x, attrs)));
 );
 
 impl Tensor {
@@ -305,4 +314,79 @@ fn channels_grad<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
         None => [&mut dweight, &mut dbias].into_iter().for_each(|sums| sums.values_mut().fill(T::zero())),
     }
     Ok(vec![dx, dweight, dbias])
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Layer,
+    Rms,
+    Group,
+    Batch,
+}
+
+/// An input, in a shape in which each set that shares its statistics lies along some `axes`.
+struct Standardised {
+    values: Tensor,
+    axes: Keep<Vec<usize>>,
+    mean: Tensor,
+    variance: Tensor,
+    /// 1 / √(variance + eps).
+    scale: Tensor,
+    /// The axis of the input along which the weight lies.
+    weighted: usize,
+}
+
+impl Standardised {
+    fn new(kind: Kind, x: &Tensor, attrs: &Attrs) -> Self {
+        let (rank, shape) = (x.rank(), x.shape());
+        let (x, axes, weighted) = match kind {
+            Kind::Layer | Kind::Rms => (x.clone(), vec![rank - 1], rank - 1),
+            Kind::Batch => (x.clone(), (0..rank).filter(|&axis| axis != 1).collect(), 1),
+            Kind::Group => {
+                let groups = attrs.int("groups") as usize;
+                (x.reshape([shape[0], groups, shape[1..].iter().product::<usize>() / groups]), vec![2], 1)
+            }
+        };
+        let (mut deviations, mut mean) = (x.clone(), Tensor::scalar(0.0, x.dtype()));
+        if kind != Kind::Rms {
+            // Measuring from a member of the set keeps the digits of a spread that its mean dwarfs.
+            if x.numel() > 0 {
+                let first = axes.iter().fold(x.clone(), |x, &axis| x.narrow(axis as isize, 0, 1));
+                mean = first.is_finite().select(first, 0.0);
+                deviations -= &mean;
+            }
+            let offset = deviations.mean(Keep(&axes));
+            (deviations, mean) = (deviations - &offset, mean + offset);
+        }
+        let variance = deviations.square().mean(Keep(&axes));
+        let scale = (&variance + attrs.float("eps")).rsqrt();
+        Self { values: deviations * &scale, axes: Keep(axes), mean, variance, scale, weighted }
+    }
+}
+
+fn decompose(kind: Kind, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, Standardised { values, mean, variance, weighted, .. }) =
+        (&inputs[0], Standardised::new(kind, &inputs[0], attrs));
+    let aligned = |parameter| with_trailing_axes(parameter, x.rank() - weighted - 1);
+    let mut y = values.reshape(x.shape()) * aligned(&inputs[1]);
+    if let Some(bias) = inputs.get(2) {
+        y += aligned(bias);
+    }
+    Ok(if kind == Kind::Batch {
+        vec![y, mean.reshape(inputs[1].shape()), variance.reshape(inputs[1].shape())]
+    } else {
+        vec![y]
+    })
+}
+
+fn decompose_grad(kind: Kind, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (g, Standardised { values, axes, scale, weighted, .. }) =
+        (&inputs[0], Standardised::new(kind, &inputs[1], attrs));
+    let of_values = (g * with_trailing_axes(&inputs[2], g.rank() - weighted - 1)).reshape(values.shape());
+    let mut dx = &of_values - (&of_values * &values).mean(axes.clone()) * &values;
+    if kind != Kind::Rms {
+        dx -= of_values.mean(axes);
+    }
+    let others: Vec<_> = (0..g.rank()).filter(|&axis| axis != weighted).collect();
+    Ok(vec![(dx * scale).reshape(g.shape()), (g * values.reshape(g.shape())).sum(&others), g.sum(&others)])
 }

@@ -2,12 +2,13 @@
 
 use super::Ints;
 use super::channels::{channels_last, in_order};
-use super::resize::{by_images, check_image, resample, with_image_size};
+use super::decomposing::{repeat_each, widened};
+use super::resize::{by_images, check_image, resample, weighted, with_image_size};
 use crate::eager::facts::{AxisMap, Linearity};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run_all};
+use crate::eager::{AttrType, Attrs, Call, Op, Reducer, attrs, by_float, define_ops, refuse, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::math::Real;
-use crate::kernels::pooling::resample::{Divisor, averages};
+use crate::kernels::pooling::resample::{Divisor, Span, averages};
 use crate::kernels::pooling::{Window, max::MaxPool};
 use crate::tensor::{DType, Element, Shape, Spec, Tensor};
 
@@ -31,30 +32,35 @@ define_ops!(
     /// Returns the maxima and, as i32, the pixel of its image that each came from.
     pub(crate) static MAX_POOL: Op = Op::new("MaxPool", 1..=1, infer_max, by_float!(max))
         .with_attrs(pool_attrs!(dilation Ints))
-        .with_axes(AxisMap::Listed(by_images));
+        .with_axes(AxisMap::Listed(by_images))
+        .with_decomposition(decompose_max);
 
     /// Takes the maxima's gradient and their pixels, and adds each to its pixel.
     pub(crate) static MAX_POOL_GRAD: Op = Op::new("MaxPoolGrad", 2..=2, infer_max_grad, by_float!(max_grad))
         .with_attrs(pool_attrs!(dilation Ints, input_size Shape))
         .with_axes(AxisMap::Listed(by_images))
-        .linear(Linearity::Joint);
+        .linear(Linearity::Joint)
+        .with_decomposition(widened!(decompose_max_grad));
 
     /// Takes a tensor like the input and the maxima's pixels, and reads it at them.
     pub(crate) static MAX_POOL_GRAD_GRAD: Op =
         Op::new("MaxPoolGradGrad", 2..=2, infer_max_grad_grad, by_float!(max_grad_grad))
             .with_attrs(pool_attrs!(dilation Ints))
             .with_axes(AxisMap::Listed(by_images))
-            .linear(Linearity::Joint);
+            .linear(Linearity::Joint)
+            .with_decomposition(decompose_max_grad_grad);
 
     pub(crate) static AVG_POOL: Op = Op::new("AvgPool", 1..=1, infer_average, by_float!(average))
         .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int))
         .with_axes(AxisMap::Listed(by_images))
-        .linear(Linearity::Joint);
+        .linear(Linearity::Joint)
+        .with_decomposition(widened!(decompose_average));
 
     pub(crate) static AVG_POOL_GRAD: Op = Op::new("AvgPoolGrad", 1..=1, infer_average_grad, by_float!(average))
         .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape))
         .with_axes(AxisMap::Listed(by_images))
-        .linear(Linearity::Joint);
+        .linear(Linearity::Joint)
+        .with_decomposition(widened!(decompose_average_grad));
 );
 
 /// A pooling window and how it slides. Each size is one integer for all pooled axes, or a list with one for each.
@@ -299,14 +305,105 @@ fn route<T: Element>(call: &Call, input: &[usize], how: fn(&MaxPool, &[T], &[i32
     Ok(vec![out])
 }
 
+/// The number of each pixel of an image of this size.
+fn pixels(size: &[usize]) -> Tensor {
+    Tensor::iota(size.iter().product()).cast(DType::I32).reshape(size)
+}
+
+fn decompose_max(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, windows, output) = (&inputs[0], windows(attrs)?, pooled(inputs[0].spec(), attrs)?);
+    let first = x.rank() - windows.len();
+    let places = &output.shape()[first..];
+    let maxima = x.reduce_windows(Reducer::Max, &windows, places);
+
+    let (mut values, mut pixels, mut largest) = (x.clone(), pixels(&x.shape()[first..]), maxima.clone());
+    for (axis, window) in windows.iter().enumerate().rev() {
+        values = values.patches(first + axis, window, places[axis], f64::NEG_INFINITY);
+        pixels = pixels.patches(axis, window, places[axis], -1.0);
+        largest = largest.unsqueeze((first + axis + 1) as isize);
+    }
+    // The last NaN has the highest rank, then the first of the largest, and padding the lowest.
+    let ranks = values.eq(largest).logical_and(pixels.ge(0)).select(-&pixels - 1, i32::MIN);
+    let taps: Vec<_> = (0..windows.len()).map(|axis| first + 2 * axis + 1).collect();
+    let best = values.is_nan().select(pixels, ranks).max(taps);
+    Ok(vec![maxima, best.ge(0).select(&best, best.eq(i32::MIN).select(-1, -&best - 1))])
+}
+
+/// An axis of a window's places, replaced by two: each of the `len` elements that it slid over, and the places from
+/// which it could reach that. Past either end they hold `fill`.
+fn covering(x: &Tensor, axis: usize, window: &Window, len: usize, fill: f64) -> Tensor {
+    let stride = window.stride.min(len + window.padding);
+    let size = window.extent().div_ceil(window.stride);
+    let earlier = Window { size, padding: size - 1, ..Window::UNIT };
+    let reaching = x.patches(axis, &earlier, (len + window.padding).div_ceil(stride), fill);
+    repeat_each(&reaching, axis, stride).narrow(axis as isize, window.padding, len)
+}
+
+/// Each pixel looks for the windows that it won, which needs no scatter.
+fn decompose_max_grad(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (windows, size) = (windows(attrs)?, attrs.shape("input_size"));
+    let (mut g, mut winners, mut pixels) = (inputs[0].clone(), inputs[1].clone(), pixels(size));
+    let first = g.rank() - windows.len();
+    for (axis, window) in windows.iter().enumerate().rev() {
+        g = covering(&g, first + axis, window, size[axis], 0.0);
+        winners = covering(&winners, first + axis, window, size[axis], -1.0);
+        pixels = pixels.unsqueeze(axis as isize + 1);
+    }
+    let places: Vec<_> = (0..windows.len()).map(|axis| first + 2 * axis + 1).collect();
+    Ok(vec![winners.eq(pixels).select(g, 0.0).sum(places)])
+}
+
+fn decompose_max_grad_grad(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let first = inputs[0].rank() - attrs.ints("window").len();
+    let [x, winners] = [0, 1].map(|index| inputs[index].flatten(first as isize..));
+    let in_range = winners.clamp(0, x.shape()[first] - 1);
+    Ok(vec![winners.eq(&in_range).select(x.gather_in_range(&in_range, first), 0.0).reshape(inputs[1].shape())])
+}
+
+fn average_spans(attrs: &Attrs, windows: &[Window], axis: usize, len: usize, places: usize) -> Vec<Span> {
+    let divisor = match attrs.int("divisor_override") {
+        0 if attrs.bool("count_include_pad") => Divisor::ElementsAndPadding,
+        0 => Divisor::Elements,
+        fixed => Divisor::Fixed(if axis == 0 { fixed as usize } else { 1 }),
+    };
+    averages(windows[axis], len, places, divisor)
+}
+
 fn average<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (windows, attrs) = (windows(call.attrs())?, call.attrs());
-    resample::<T>(call, windows.len(), &|axis, len, places| {
-        let divisor = match attrs.int("divisor_override") {
-            0 if attrs.bool("count_include_pad") => Divisor::ElementsAndPadding,
-            0 => Divisor::Elements,
-            fixed => Divisor::Fixed(if axis == 0 { fixed as usize } else { 1 }),
-        };
-        averages(windows[axis], len, places, divisor)
-    })
+    resample::<T>(call, windows.len(), &|axis, len, places| average_spans(attrs, &windows, axis, len, places))
+}
+
+/// A tensor like the output, divided by the divisor of each window over an image of this size.
+fn divided(mut y: Tensor, attrs: &Attrs, size: &[usize]) -> Result<Tensor> {
+    let (windows, first) = (windows(attrs)?, y.rank() - size.len());
+    for (axis, &len) in size.iter().enumerate() {
+        let spans = average_spans(attrs, &windows, axis, len, y.shape()[first + axis]);
+        let weights = spans.iter().map(|span| span.weight(span.inputs.start)).collect();
+        y = weighted(&y, weights, &[spans.len()], size.len() - axis - 1)?;
+    }
+    Ok(y)
+}
+
+fn decompose_average(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, windows, output) = (&inputs[0], windows(attrs)?, pooled(inputs[0].spec(), attrs)?);
+    let first = x.rank() - windows.len();
+    let sums = x.reduce_windows(Reducer::Sum, &windows, &output.shape()[first..]);
+    Ok(vec![divided(sums, attrs, &x.shape()[first..])?])
+}
+
+fn decompose_average_grad(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (mut windows, size) = (windows(attrs)?, attrs.shape("input_size"));
+    let (mut g, first) = (divided(inputs[0].clone(), attrs, size)?, inputs[0].rank() - size.len());
+    for ((axis, window), &len) in (first..).zip(&mut windows).zip(size) {
+        if window.stride == window.size {
+            g = covering(&g, axis, window, len, 0.0).squeeze(axis as isize + 1);
+            *window = Window::UNIT;
+        } else {
+            g = g.spread_along(axis, len + window.size - 1, [window.size - 1 - window.padding, window.stride], 0.0);
+            *window = Window { size: window.size, ..Window::UNIT };
+        }
+    }
+    let is_done = windows.iter().all(|window| window.size == 1);
+    Ok(vec![if is_done { g } else { g.reduce_windows(Reducer::Sum, &windows, size) }])
 }

@@ -2,10 +2,11 @@
 
 use bytemuck::Pod;
 
-use super::args::axis_mask;
+use super::args::{axis_mask, listed_axes};
+use super::decomposing::{is_summable, widened};
 use super::{Axes, Keep, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap, Linearity};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, run};
+use crate::eager::{AttrType, Attrs, Call, Op, Primitive, Reducer, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::fold::fold;
 use crate::kernels::math::Real;
@@ -42,25 +43,36 @@ define_ops!(
         .with_attrs(AXES)
         .with_axes(AxisMap::SummingAlong)
         .linear(Linearity::Joint)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_primitive(|x, attrs| primitive(Reducer::Sum, x[0], attrs))
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&SUM, &x[0], attrs)));
 
     pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL)
         .with_attrs(AXES)
         .with_axes(AxisMap::Along)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_primitive(|x, attrs| primitive(Reducer::Product, x[0], attrs))
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&PROD, &x[0], attrs)));
 
     pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean))
         .with_attrs(AXES)
         .with_axes(AxisMap::Along)
         .with_mean_as_sum(|_| Some(mean_by_sum))
         .linear(Linearity::Joint)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(decompose_mean));
 
-    pub(crate) static MAX: Op =
-        Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL).with_attrs(AXES).with_axes(AxisMap::Along);
+    pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL)
+        .with_attrs(AXES)
+        .with_axes(AxisMap::Along)
+        .with_primitive(|x, attrs| primitive(Reducer::Max, x[0], attrs))
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&MAX, &x[0], attrs)));
 
-    pub(crate) static MIN: Op =
-        Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL).with_attrs(AXES).with_axes(AxisMap::Along);
+    pub(crate) static MIN: Op = Op::new("Min", 1..=1, infer_extreme, MIN_KERNEL)
+        .with_attrs(AXES)
+        .with_axes(AxisMap::Along)
+        .with_primitive(|x, attrs| primitive(Reducer::Min, x[0], attrs))
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&MIN, &x[0], attrs)));
 );
 
 type Kernel = fn(&mut Call) -> Result<Vec<Tensor>>;
@@ -203,6 +215,25 @@ fn mean<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
 fn mean_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
     Ok(vec![run(&SUM, [x.into()], attrs.clone()) / reduced_count(x.shape(), attrs.ints("axes"))?])
+}
+
+fn decompose_mean(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let count = reduced_count(inputs[0].shape(), attrs.ints("axes"))?;
+    Ok(vec![run(&SUM, [(&inputs[0]).into()], attrs.clone()) / count])
+}
+
+fn primitive(reducer: Reducer, x: &Spec, attrs: &Attrs) -> Option<Primitive> {
+    let axes = listed_axes(attrs.ints("axes"), x.rank());
+    let fits = matches!(reducer, Reducer::Max | Reducer::Min) || is_summable(x.dtype());
+    (fits && !axes.is_empty() && !attrs.bool("keep")).then_some(Primitive::Reduce { reducer, axes })
+}
+
+/// A reduction by one that is a primitive, or by none if it has no axes.
+fn in_normal_form(op: &'static Op, x: &Tensor, attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (spec, axes) = (op.infer(&[x.spec()], attrs)?.remove(0), attrs.ints("axes"));
+    let x = x.clone().into_dtype(spec.dtype());
+    let reduced = if axes.is_empty() || x.rank() == 0 { x } else { x.reduce(op, (axes.to_vec(), false)) };
+    Ok(vec![reduced.reshape(spec.shape())])
 }
 
 type Fold<'a, T> = &'a dyn Fn(&[T], [usize; 2], &mut [T]);

@@ -1,6 +1,9 @@
 //! Interpolation, and the pooling that is given its output's size.
 
+use std::ops::Range;
+
 use super::channels::{in_order, inner_len, nearest_order};
+use super::decomposing::{filled, repeat_each, replacing_axis, widened, with_trailing_axes};
 use super::pooling::per_axis;
 use super::{Ints, same_float};
 use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
@@ -21,12 +24,14 @@ define_ops!(
     pub(crate) static RESIZE: Op = Op::new("Resize", 1..=1, infer, by_float!(resize))
         .with_attrs(ATTRS.split_at(3).0)
         .with_axes(AxisMap::Listed(by_images))
-        .linear(Linearity::Joint);
+        .linear(Linearity::Joint)
+        .with_decomposition(widened!(decompose));
 
     pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize))
         .with_attrs(ATTRS)
         .with_axes(AxisMap::Listed(by_images))
-        .linear(Linearity::Joint);
+        .linear(Linearity::Joint)
+        .with_decomposition(widened!(decompose));
 );
 
 /// How [`Tensor::resize`] finds each new value. These are the modes of PyTorch's `interpolate`, with no antialiasing.
@@ -181,4 +186,66 @@ pub(super) fn resample<T: Real + Element>(
         current = next;
     }
     Ok(vec![current])
+}
+
+fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (mut x, filter, is_gradient) = (inputs[0].clone(), filter(attrs)?, attrs.get("input_size").is_some());
+    let size = attrs.shape(if is_gradient { "input_size" } else { "size" });
+    let (first, target) = (x.rank() - size.len(), with_image_size(x.spec(), size)?);
+    if x.numel() == 0 || target.numel() == 0 {
+        return Ok(vec![filled(0.0, target.shape(), x.dtype())]);
+    }
+    // Shrinking first keeps every step as small as the larger end.
+    let mut axes: Shape = (first..x.rank()).collect();
+    axes.sort_by_key(|&axis| target.shape()[axis] > x.shape()[axis]);
+    for axis in axes {
+        let (from, to) = (x.shape()[axis], target.shape()[axis]);
+        x = if is_gradient {
+            let spans = interpolations(filter, to, from);
+            weighted_sums(&x, axis, &kernel::readers(&spans, to), &|input, output| spans[output].weight(input))?
+        } else {
+            let spans = interpolations(filter, from, to);
+            let sources: Vec<_> = spans.iter().map(|span| span.inputs.clone()).collect();
+            weighted_sums(&x, axis, &sources, &|output, input| spans[output].weight(input))?
+        };
+    }
+    Ok(vec![x])
+}
+
+/// For each range of `sources` along an axis, the sum of its elements, each times `weight(range, element)`.
+fn weighted_sums(
+    x: &Tensor,
+    axis: usize,
+    sources: &[Range<usize>],
+    weight: &dyn Fn(usize, usize) -> f64,
+) -> Result<Tensor> {
+    let (len, count, taps) = (x.shape()[axis], sources.len(), sources.iter().map(Range::len).fold(1, usize::max));
+    let (mut positions, mut weights, mut is_read) = (Vec::new(), Vec::new(), Vec::new());
+    for (index, range) in sources.iter().enumerate() {
+        for source in range.start..range.start + taps {
+            positions.push(source.min(len - 1) as i64);
+            weights.push(if source < range.end { weight(index, source) } else { 0.0 });
+            is_read.push(source < range.end);
+        }
+    }
+    // Whole factors, up or down, need no lookup.
+    let repeats = positions.len() / len;
+    let is_even = positions.len() == repeats * len && (0..).zip(&positions).all(|(at, &it)| it == at / repeats as i64);
+    let mut terms = match is_even {
+        true => repeat_each(x, axis, repeats).reshape(replacing_axis(x.shape(), axis, &[count, taps])),
+        false => x.take_in_range(&Tensor::from_vec(positions, [count, taps])?, axis),
+    };
+    let trailing = x.rank() - axis - 1;
+    if is_read.contains(&false) {
+        terms = with_trailing_axes(&Tensor::from_vec(is_read, [count, taps])?, trailing).select(terms, 0.0);
+    }
+    Ok(weighted(&terms, weights, &[count, taps], trailing)?.sum(axis + 1))
+}
+
+/// `x` times weights of a `shape`, which lie along the axes before its `trailing` ones.
+pub(super) fn weighted(x: &Tensor, weights: Vec<f64>, shape: &[usize], trailing: usize) -> Result<Tensor> {
+    if weights.iter().all(|&weight| weight == weights[0]) {
+        return Ok(x * weights[0]);
+    }
+    Ok(x * with_trailing_axes(&Tensor::from_vec(weights, shape)?.converted(x.dtype())?, trailing))
 }

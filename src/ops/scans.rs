@@ -1,10 +1,11 @@
 //! Running sums and products along an axis.
 
 use super::args::lines_along;
+use super::decomposing::{axis_of, is_summable, widened};
 use super::reduce::counting_bools;
 use super::{AXIS, same_float};
 use crate::eager::facts::{Autocast, AxisMap, Linearity};
-use crate::eager::{Attrs, Call, Op, attrs, define_ops, run};
+use crate::eager::{Attrs, Call, Op, Primitive, Reducer, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
 use crate::tensor::{DType, Element, Spec, Tensor};
@@ -18,13 +19,17 @@ define_ops!(
             .with_attrs(AXIS)
             .with_axes(AxisMap::Along)
             .linear(Linearity::Joint)
-            .with_autocast(Autocast::Full);
+            .with_autocast(Autocast::Full)
+            .with_primitive(|x, attrs| primitive(Reducer::Sum, x[0], attrs))
+            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMSUM, &x[0], attrs)));
 
     pub(crate) static CUMPROD: Op =
         Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul))
             .with_attrs(AXIS)
             .with_axes(AxisMap::Along)
-            .with_autocast(Autocast::Full);
+            .with_autocast(Autocast::Full)
+            .with_primitive(|x, attrs| primitive(Reducer::Product, x[0], attrs))
+            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMPROD, &x[0], attrs)));
 
     /// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
     /// division, so zeros need no special case at any order.
@@ -32,7 +37,8 @@ define_ops!(
         .with_attrs(AXIS)
         .with_axes(AxisMap::Along)
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(decompose_recurrence);
 );
 
 impl Tensor {
@@ -101,4 +107,31 @@ fn scan<T: Element>(call: &Call, step: impl Fn(T, T, usize) -> T + Sync) -> Resu
         }
     });
     Ok(vec![out.in_dtype(call.outputs[0].dtype())?.into_owned()])
+}
+
+fn primitive(reducer: Reducer, x: &Spec, attrs: &Attrs) -> Option<Primitive> {
+    is_summable(x.dtype()).then_some(Primitive::Cumulate { reducer, axis: axis_of(x, attrs)? })
+}
+
+fn in_normal_form(op: &'static Op, x: &Tensor, attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let x = x.clone().into_dtype(counting_bools(x.spec()).dtype());
+    if x.rank() == 0 { Ok(vec![x]) } else { op.run(&[&x], attrs) }
+}
+
+/// Each round doubles how far back an element has looked, so there are as many as the length has bits. As in the
+/// kernel, f64 keeps a run of links from overflowing.
+fn decompose_recurrence(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let Some(axis) = axis_of(inputs[0].spec(), attrs) else { return Ok(vec![inputs[0].clone()]) };
+    let (len, axis) = (inputs[0].shape()[axis], axis as isize);
+    let [mut y, mut links] = [0, 1].map(|index| inputs[index].cast(DType::F64));
+    let mut reach = 1;
+    while reach < len {
+        let (earlier, later) =
+            (|x: &Tensor| x.narrow(axis, 0, len - reach), |x: &Tensor| x.narrow(axis, reach, len - reach));
+        let updated = |old: &Tensor, new| Tensor::concat(&[old.narrow(axis, 0, reach), new], axis);
+        y = updated(&y, later(&y) + later(&links) * earlier(&y));
+        links = updated(&links, later(&links) * earlier(&links));
+        reach *= 2;
+    }
+    Ok(vec![y.cast(inputs[0].dtype())])
 }

@@ -3,13 +3,14 @@
 use super::args::axis_index;
 use super::batching::Batched;
 use super::binary::ADD;
+use super::decomposing::{axis_of, filled};
 use super::{Ints, same_dtype};
 use crate::eager::facts::{AxisMap, CallSpec, Linearity, View, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, refuse, run, run_all};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, attrs, define_ops, refuse, run, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::kernels::join::join;
 use crate::tensor::layout::Strides;
-use crate::tensor::{Shape, Spec, Tensor, with_element};
+use crate::tensor::{DType, Shape, Spec, Tensor, with_element};
 
 /// Python's `start:stop:step`, for the leading axes.
 pub(crate) const RANGES: &[(&str, AttrType)] =
@@ -21,14 +22,17 @@ define_ops!(
         .with_axes(AxisMap::Listed(slice_ways))
         .with_batching(slice_batch)
         .linear(Linearity::Joint)
-        .with_view(View::AsARule(part_layout));
+        .with_view(View::AsARule(part_layout))
+        .with_primitive(slice_primitive)
+        .with_decomposition(decompose_slice);
 
     /// Adds its second input into a slice of its first.
     pub(crate) static SLICE_ADD: Op = Op::new("SliceAdd", 2..=2, infer_slice_update, |call| update_slice(call, true))
         .with_attrs(RANGES)
         .with_axes(AxisMap::Listed(slice_ways))
         .with_batching(slice_batch)
-        .linear(Linearity::AddsToFirst);
+        .linear(Linearity::AddsToFirst)
+        .with_decomposition(decompose_slice_add);
 
     /// Its first input, with a slice replaced by its second.
     pub(crate) static SLICE_ASSIGN: Op =
@@ -36,19 +40,23 @@ define_ops!(
             .with_attrs(RANGES)
             .with_axes(AxisMap::Listed(slice_ways))
             .with_batching(slice_batch)
-            .linear(Linearity::Joint);
+            .linear(Linearity::Joint)
+            .with_primitive(assign_primitive)
+            .with_decomposition(decompose_slice_assign);
 
     pub(crate) static SPLIT: Op = Op::new("Split", 1..=1, infer_split, split)
         .with_attrs(&[("sizes", AttrType::Ints), ("axis", AttrType::Int)])
         .with_axes(AxisMap::Along)
         .linear(Linearity::Joint)
-        .with_view(View::AsARule(part_layout));
+        .with_view(View::AsARule(part_layout))
+        .with_decomposition(decompose_split);
 
     pub(crate) static CONCAT: Op = Op::new("Concat", 1..=usize::MAX, infer_concat, concat)
         .with_attrs(&[("axis", AttrType::Int)])
         .with_axes(AxisMap::Along)
         .linear(Linearity::Joint)
-        .only_copying();
+        .only_copying()
+        .with_primitive(|x, attrs| Some(Primitive::Concat { axis: axis_of(x[0], attrs)? }));
 );
 
 impl Tensor {
@@ -116,6 +124,26 @@ impl Window {
         Ok(window)
     }
 
+    /// For each axis, the lowest position and a positive step; and the axes along which it runs backwards.
+    fn rising(&self) -> (Vec<usize>, Vec<usize>, Vec<usize>) {
+        let (mut starts, mut steps, mut backward) = (vec![0; self.shape.len()], vec![1; self.shape.len()], Vec::new());
+        if !self.shape.contains(&0) {
+            for (axis, (&start, &step)) in self.starts.iter().zip(&self.steps).enumerate() {
+                starts[axis] = (start + step.min(0) * (self.shape[axis] as isize - 1)) as usize;
+                steps[axis] = step.unsigned_abs();
+                backward.extend((step < 0).then_some(axis));
+            }
+        }
+        (starts, steps, backward)
+    }
+
+    /// The same elements as ranges that all run forwards.
+    fn rising_ranges(&self) -> Vec<[isize; 3]> {
+        let (starts, steps, _) = self.rising();
+        let range = |axis: usize| [starts[axis], starts[axis] + self.shape[axis] * steps[axis], steps[axis]];
+        (0..self.shape.len()).map(|axis| range(axis).map(|it| it as isize)).collect()
+    }
+
     /// Its strides and offset within a tensor.
     pub(crate) fn within(&self, tensor: &Tensor) -> (Strides, isize) {
         let mut strides = Strides::from_slice(tensor.strides());
@@ -134,6 +162,16 @@ fn slice(call: &mut Call) -> Result<Vec<Tensor>> {
     let window = Window::new(x.shape(), call.attrs)?;
     let (strides, offset) = window.within(x);
     Ok(vec![x.view(&window.shape, strides, offset)])
+}
+
+fn slice_primitive(inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
+    let (starts, steps, backward) = Window::new(inputs[0].shape(), attrs).ok()?.rising();
+    backward.is_empty().then_some(Primitive::Slice { starts, steps })
+}
+
+fn decompose_slice(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let window = Window::new(inputs[0].shape(), attrs)?;
+    Ok(vec![inputs[0].slice(window.rising_ranges()).flip(window.rising().2)])
 }
 
 pub(crate) fn infer_slice_update(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
@@ -176,6 +214,26 @@ fn part_layout(call: &CallSpec, is_contiguous: bool) -> Option<bool> {
     Some(is_contiguous && call.input(0).get(1..) == call.output().get(1..))
 }
 
+fn decompose_slice_add(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let sums = run(&SLICE, [(&inputs[0]).into()], attrs.clone()) + &inputs[1];
+    SLICE_ASSIGN.run(&[&inputs[0], &sums], attrs)
+}
+
+fn assign_primitive(inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
+    let (starts, steps, backward) = Window::new(inputs[0].shape(), attrs).ok()?.rising();
+    (backward.is_empty() && steps.iter().all(|&step| step == 1)).then_some(Primitive::UpdateSlice { starts })
+}
+
+fn decompose_slice_assign(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (whole, window) = (&inputs[0], Window::new(inputs[0].shape(), attrs)?);
+    let (starts, steps, backward) = window.rising();
+    if !backward.is_empty() {
+        return SLICE_ASSIGN.run(&[whole, &inputs[1].flip(backward)], &range_attrs(&window.rising_ranges()));
+    }
+    let spread = |part: &Tensor| part.spread_out(whole.shape(), &starts, &steps, 0.0);
+    Ok(vec![spread(&filled(1.0, &window.shape, DType::Bool)).select(spread(&inputs[1]), whole)])
+}
+
 fn resized(spec: &Spec, axis: usize, size: usize) -> Spec {
     let mut shape = Shape::from_slice(spec.shape());
     shape[axis] = size;
@@ -199,6 +257,15 @@ fn split(call: &mut Call) -> Result<Vec<Tensor>> {
         Some(x.view(part.shape(), x.strides().into(), offset))
     });
     Ok(parts.collect())
+}
+
+fn decompose_split(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for &size in attrs.ints("sizes") {
+        parts.push(inputs[0].narrow(attrs.int("axis") as isize, start, size as usize));
+        start += size as usize;
+    }
+    Ok(parts)
 }
 
 fn infer_concat(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

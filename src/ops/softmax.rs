@@ -1,6 +1,7 @@
 //! Softmax and its logarithm. The ops work on the last axis, to which the methods move theirs.
 
-use super::same_float;
+use super::decomposing::formula;
+use super::{Keep, same_float};
 use crate::eager::facts::{Autocast, AxisMap, Linearity};
 use crate::eager::{Attrs, Call, Op, attrs, by_float, define_ops, run};
 use crate::error::{Result, ensure};
@@ -12,22 +13,26 @@ define_ops!(
     pub(crate) static SOFTMAX: Op = Op::new("Softmax", 1..=1, infer, by_float!(forward))
         .with_axes(AxisMap::Leading(1))
         .with_symmetric_jacobian()
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(formula!(|x| shares(shifted(x).exp())));
 
     pub(crate) static LOG_SOFTMAX: Op = Op::new("LogSoftmax", 1..=1, infer, by_float!(forward))
         .with_axes(AxisMap::Leading(1))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(formula!(|x| log_shares(shifted(x))));
 
     // These take the gradient of the output, and the output.
     pub(crate) static SOFTMAX_GRAD: Op = Op::new("SoftmaxGrad", 2..=2, infer, by_float!(backward))
         .with_axes(AxisMap::Leading(1))
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(formula!(|g, y| (g - (g * y).sum(Keep(-1))) * y));
 
     pub(crate) static LOG_SOFTMAX_GRAD: Op = Op::new("LogSoftmaxGrad", 2..=2, infer, by_float!(backward))
         .with_axes(AxisMap::Leading(1))
         .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(formula!(|g, y| g - g.sum(Keep(-1)) * y.exp()));
 );
 
 impl Tensor {
@@ -85,4 +90,17 @@ fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (g, y) = (call.input(0).row_major()?, call.input(1).row_major()?);
     let kernel = if *call.op() == SOFTMAX_GRAD { kernel::softmax_backward::<T> } else { kernel::log_softmax_backward };
     Ok(vec![Tensor::build(y.shape(), |out| kernel(g.values(), y.values(), row_len(&y), out))?])
+}
+
+/// Each row less its largest element.
+fn shifted(x: &Tensor) -> Tensor {
+    if x.numel() == 0 { x.clone() } else { x - x.max(Keep(-1)) }
+}
+
+fn shares(x: Tensor) -> Tensor {
+    &x / x.sum(Keep(-1))
+}
+
+fn log_shares(logs: Tensor) -> Tensor {
+    &logs - logs.exp().sum(Keep(-1)).log()
 }

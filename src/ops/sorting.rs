@@ -1,10 +1,11 @@
 //! The order of elements along an axis. NaN counts as the largest value, and of equal ones the earlier comes first.
 
 use super::args::lines_along;
+use super::decomposing::axis_of;
 use super::reduce::reduced_shape;
 use super::{AXIS, or_refuse};
 use crate::eager::facts::AxisMap;
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
+use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::threads::parallel_chunks;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor};
@@ -13,16 +14,26 @@ use crate::tensor::{DType, Element, Shape, Spec, Tensor};
 const GRAIN: usize = 8 << 10;
 
 define_ops!(
-    pub(crate) static ARGMAX: Op =
-        Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>).with_attrs(AXIS).with_axes(AxisMap::Along);
+    pub(crate) static ARGMAX: Op = Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>)
+        .with_attrs(AXIS)
+        .with_axes(AxisMap::Along)
+        .with_primitive(|x, attrs| Some(Primitive::ArgMax { axis: axis_of(x[0], attrs)? }))
+        .with_decomposition(position_in_scalar);
 
-    pub(crate) static ARGMIN: Op =
-        Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>).with_attrs(AXIS).with_axes(AxisMap::Along);
+    pub(crate) static ARGMIN: Op = Op::new("ArgMin", 1..=1, infer_extreme, extreme::<false>)
+        .with_attrs(AXIS)
+        .with_axes(AxisMap::Along)
+        .with_primitive(|x, attrs| Some(Primitive::ArgMin { axis: axis_of(x[0], attrs)? }))
+        .with_decomposition(position_in_scalar);
 
     /// The positions of the first `count` elements in sorted order.
     pub(crate) static ARGSORT: Op = Op::new("ArgSort", 1..=1, infer_argsort, argsort)
         .with_attrs(&[("axis", AttrType::Int), ("descending", AttrType::Bool), ("count", AttrType::Int)])
-        .with_axes(AxisMap::Along);
+        .with_axes(AxisMap::Along)
+        .with_primitive(|x, attrs| {
+            Some(Primitive::ArgSort { axis: axis_of(x[0], attrs)?, descending: attrs.bool("descending") })
+        })
+        .with_decomposition(position_in_scalar);
 );
 
 impl Tensor {
@@ -77,6 +88,10 @@ impl Tensor {
         let positions = run(&ARGSORT, [self.into()], attrs);
         (self.gather(&positions, axis), positions)
     }
+}
+
+fn position_in_scalar(_: &[Tensor], _: &Attrs) -> Result<Vec<Tensor>> {
+    Ok(vec![Tensor::new(0i64)])
 }
 
 fn infer_extreme(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

@@ -1,6 +1,7 @@
 //! Reductions that need more than one pass: spread, norms and `logsumexp`.
 
-use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count};
+use super::decomposing::{filled, widened};
+use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count, reduced_shape};
 use super::{Axes, Keep, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
@@ -12,12 +13,14 @@ define_ops!(
         Op::new("LogSumExp", 1..=1, infer_float_reduction, |call| call.widened(logsumexp))
             .with_attrs(AXES)
             .with_axes(AxisMap::Along)
-            .with_autocast(Autocast::Full);
+            .with_autocast(Autocast::Full)
+            .with_decomposition(widened!(decompose_logsumexp));
 
     pub(crate) static NORM: Op = Op::new("Norm", 1..=1, infer_norm, |call| call.widened(norm))
         .with_attrs(&[("axes", AttrType::Ints), ("keep", AttrType::Bool), ("p", AttrType::Float)])
         .with_axes(AxisMap::Along)
-        .with_autocast(Autocast::Full);
+        .with_autocast(Autocast::Full)
+        .with_decomposition(widened!(decompose_norm));
 );
 
 impl Tensor {
@@ -71,14 +74,19 @@ impl Tensor {
     }
 }
 
-fn logsumexp(call: &mut Call) -> Result<Vec<Tensor>> {
-    let (x, axes, spec) = (call.input(0), Keep(call.attrs.ints("axes")), &call.outputs[0]);
+fn decompose_logsumexp(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, axes) = (&inputs[0], Keep(attrs.ints("axes")));
+    let shape = reduced_shape(x.shape(), axes.0, attrs.bool("keep"))?;
     if x.numel() == 0 {
-        return Ok(vec![Tensor::repeated(f64::NEG_INFINITY, spec)]);
+        return Ok(vec![filled(f64::NEG_INFINITY, &shape, x.dtype())]);
     }
     let largest = x.max(axes);
     let shift = largest.is_finite().select(&largest, 0.0);
-    Ok(vec![((x - &shift).exp().sum(axes).log() + shift).reshape(spec.shape())])
+    Ok(vec![((x - &shift).exp().sum(axes).log() + shift).reshape(&*shape)])
+}
+
+fn logsumexp(call: &mut Call) -> Result<Vec<Tensor>> {
+    decompose_logsumexp(std::slice::from_ref(call.input(0)), call.attrs)
 }
 
 fn infer_norm(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
@@ -89,7 +97,16 @@ fn infer_norm(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 }
 
 fn norm(call: &mut Call) -> Result<Vec<Tensor>> {
-    let (x, axes, p) = (call.input(0), Keep(call.attrs.ints("axes")), call.attrs.float("p"));
+    norm_of(call.input(0), call.attrs, |sums| sums.to_f64s().iter().all(|sum| (1e-25..1e35).contains(sum)))
+}
+
+fn decompose_norm(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    norm_of(&inputs[0], attrs, |_| false)
+}
+
+/// `is_safe` says whether sums of powers show that none has overflowed or vanished.
+fn norm_of(x: &Tensor, attrs: &Attrs, is_safe: fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
+    let (axes, p) = (Keep(attrs.ints("axes")), attrs.float("p"));
     let extreme = || if p > 0.0 { x.abs().max(axes) } else { x.abs().min(axes) };
     let powers = |x: &Tensor| if p == 2.0 { x.square() } else { x.abs().pow(p) }.sum(axes);
     let root = |sum: Tensor| if p == 2.0 { sum.sqrt() } else { sum.pow(1.0 / p) };
@@ -98,8 +115,7 @@ fn norm(call: &mut Call) -> Result<Vec<Tensor>> {
         1.0 => x.abs().sum(axes),
         _ if p.is_infinite() => extreme(),
         _ => match powers(x) {
-            sum if x.numel() == 0 || sum.to_f64s().iter().all(|sum| (1e-25..1e35).contains(sum)) => root(sum),
-            // A power may have overflowed or vanished.
+            sum if x.numel() == 0 || is_safe(&sum) => root(sum),
             _ => {
                 let extreme = extreme();
                 let scale = extreme.is_finite().logical_and(extreme.gt(0.0)).select(&extreme, 1.0);
@@ -107,5 +123,5 @@ fn norm(call: &mut Call) -> Result<Vec<Tensor>> {
             }
         },
     };
-    Ok(vec![norm.reshape(call.outputs[0].shape())])
+    Ok(vec![norm.reshape(&*reduced_shape(x.shape(), axes.0, attrs.bool("keep"))?)])
 }

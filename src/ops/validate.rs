@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use super::assertion::assert_none;
 use super::batching::Batched;
+use super::decomposing::is;
 use super::{Ints, Operand, identity, like_input, same_dtype};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
-use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Op, attrs, define_ops, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Line, Op, attrs, define_ops, try_run};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
@@ -19,7 +21,8 @@ define_ops!(
         .with_effect(Effect::Checks)
         .with_axes(AxisMap::Leading(0))
         .with_tangent(checked_tangent)
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_decomposition(decompose_numerics);
 
     pub(crate) static CHECK_SHAPE: Op = Op::new("CheckShape", 1..=1, infer_shape, identity)
         .with_attrs(&[LABEL, ("shape", AttrType::Ints)])
@@ -27,14 +30,16 @@ define_ops!(
         .with_axes(AxisMap::Indivisible)
         .with_batching(check_shape_batch)
         .with_tangent(tangent_of_first)
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_primitive(is!(Identity));
 
     pub(crate) static CHECK_RANGE: Op = Op::new("CheckRange", 1..=1, infer_range, check_range)
         .with_attrs(&[LABEL, ("min", AttrType::Float), ("max", AttrType::Float)])
         .with_effect(Effect::Checks)
         .with_axes(AxisMap::Leading(0))
         .with_tangent(tangent_of_first)
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_decomposition(decompose_range);
 
     pub(crate) static CHECK_CLOSE: Op = Op::new("CheckClose", 2..=2, infer_close, check_close)
         .with_attrs(&[LABEL, ("relative", AttrType::Float), ("absolute", AttrType::Float)])
@@ -42,7 +47,8 @@ define_ops!(
         .with_axes(AxisMap::Broadcasting(0))
         .with_batching(check_close_batch)
         .with_tangent(tangent_of_first)
-        .with_view(View::WHOLE);
+        .with_view(View::WHOLE)
+        .with_decomposition(decompose_close);
 );
 
 impl Tensor {
@@ -135,14 +141,26 @@ fn infer_close(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     like_input(inputs, attrs)
 }
 
-fn check_range(call: &mut Call) -> Result<Vec<Tensor>> {
-    let (values, min, max) = (call.input(0).to_f64s(), call.attrs.float("min"), call.attrs.float("max"));
-    // A bound stands for its nearest value in the dtype, or 0.1f32 would lie above 0.1.
-    let dtype = call.input(0).dtype();
+/// A bound stands for its nearest value in the dtype, or 0.1f32 would lie above 0.1.
+fn bounds(dtype: DType, attrs: &Attrs) -> [f64; 2] {
     let rounded = |bound| if dtype.is_float() { Tensor::scalar(bound, dtype).to_f64s()[0] } else { bound };
-    let range = rounded(min)..=rounded(max);
-    let failures = (0..values.len()).filter(|&at| !range.contains(&values[at]));
-    pass_unless(call, failures, &format!("outside [{min}, {max}]"), &|at| values[at].to_string())
+    ["min", "max"].map(|name| rounded(attrs.float(name)))
+}
+
+fn outside(attrs: &Attrs) -> String {
+    format!("outside [{}, {}]", attrs.float("min"), attrs.float("max"))
+}
+
+fn check_range(call: &mut Call) -> Result<Vec<Tensor>> {
+    let (values, [min, max]) = (call.input(0).to_f64s(), bounds(call.input(0).dtype(), call.attrs));
+    let failures = (0..values.len()).filter(|&at| !(min..=max).contains(&values[at]));
+    pass_unless(call, failures, &outside(call.attrs), &[&values])
+}
+
+fn decompose_range(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, [min, max]) = (&inputs[0], bounds(inputs[0].dtype(), attrs));
+    let values = if x.dtype().is_float() { x.clone() } else { x.cast(DType::F64) };
+    assert_all(x, attrs, &values.ge(min).logical_and(values.le(max)), outside(attrs), &[&values])
 }
 
 fn check_close(call: &mut Call) -> Result<Vec<Tensor>> {
@@ -150,7 +168,14 @@ fn check_close(call: &mut Call) -> Result<Vec<Tensor>> {
     let (relative, absolute) = (call.attrs.float("relative"), call.attrs.float("absolute"));
     let is_close = |x: f64, y: f64| x == y || (x - y).is_finite() && (x - y).abs() <= absolute + relative * y.abs();
     let failures = (0..values.len()).filter(|&at| !is_close(values[at], expected[at]));
-    pass_unless(call, failures, "not close", &|at| format!("{} against {}", values[at], expected[at]))
+    pass_unless(call, failures, "not close", &[&values, &expected])
+}
+
+fn decompose_close(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, y) = (inputs[0].cast(DType::F64), inputs[1].cast(DType::F64).broadcast_to(inputs[0].shape()));
+    let (gap, tolerance) = ((&x - &y).abs(), y.abs() * attrs.float("relative") + attrs.float("absolute"));
+    let is_close = x.eq(&y).logical_or(gap.is_finite().logical_and(gap.le(tolerance)));
+    assert_all(&inputs[0], attrs, &is_close, "not close".into(), &[&x, &y])
 }
 
 /// Returns the first input, unless some row-major positions fail.
@@ -158,24 +183,53 @@ fn pass_unless(
     call: &mut Call,
     mut failures: impl Iterator<Item = usize>,
     fault: &str,
-    show: &dyn Fn(usize) -> String,
+    shown: &[&[f64]],
 ) -> Result<Vec<Tensor>> {
     let Some(first) = failures.next() else { return identity(call) };
-    let (label, count, index) =
-        (call.attrs.string("label"), 1 + failures.count(), unravel(first, call.input(0).shape()));
-    Err(error!(
-        InvalidArgument,
-        "`{label}` has {count} {fault}, the first {} at index {index:?}, at {}",
-        show(first),
-        call.line
-    ))
+    let (index, shown) = (unravel(first, call.input(0).shape()), shown.iter().map(|values| values[first]).collect());
+    Err(refusal(call.attrs, fault, 1 + failures.count(), shown, &index, call.line))
+}
+
+/// [`pass_unless`], for a decomposition.
+fn assert_all(x: &Tensor, attrs: &Attrs, passes: &Tensor, fault: String, shown: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let (fails, attrs, shape) = (passes.logical_not(), attrs.clone(), x.shape().to_vec());
+    assert_none(&fails, &[&[&fails.sum(..)], shown].concat(), move |witnesses, line| {
+        let [first, count] = [0, 1].map(|index| witnesses[index].item::<i64>() as usize);
+        let shown = witnesses[2..].iter().flat_map(Tensor::to_f64s).collect();
+        refusal(&attrs, &fault, count, shown, &unravel(first, &shape), line)
+    })?;
+    Ok(vec![x.clone()])
+}
+
+fn refusal(attrs: &Attrs, fault: &str, count: usize, shown: Vec<f64>, index: &[usize], line: Line) -> Error {
+    let (label, first) =
+        (attrs.string("label"), shown.iter().map(f64::to_string).collect::<Vec<_>>().join(" against "));
+    error!(InvalidArgument, "`{label}` has {count} {fault}, the first {first} at index {index:?}, at {line}")
 }
 
 fn check_numerics(call: &mut Call) -> Result<Vec<Tensor>> {
     match NonFinite::find(call.input(0))? {
-        Some(found) => Err(error!(InvalidArgument, "`{}` has {found}, at {}", call.attrs.string("label"), call.line)),
+        Some(found) => Err(not_finite(call.attrs, &found, call.line)),
         None => identity(call),
     }
+}
+
+fn decompose_numerics(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, attrs, shape) = (&inputs[0], attrs.clone(), inputs[0].shape().to_vec());
+    if x.dtype().is_float() {
+        let counts = [x.eq(f64::NEG_INFINITY), x.eq(f64::INFINITY), x.is_nan()].map(|found| found.sum(..));
+        assert_none(&x.is_finite().logical_not(), &counts.each_ref(), move |witnesses, line| {
+            let [first, negative_infinities, positive_infinities, nans] =
+                std::array::from_fn(|index| witnesses[index].item::<i64>() as usize);
+            let found = NonFinite { negative_infinities, positive_infinities, nans, first: unravel(first, &shape) };
+            not_finite(&attrs, &found, line)
+        })?;
+    }
+    Ok(vec![x.clone()])
+}
+
+fn not_finite(attrs: &Attrs, found: &NonFinite, line: Line) -> Error {
+    error!(InvalidArgument, "`{}` has {found}, at {line}", attrs.string("label"))
 }
 
 /// The values of a tensor that are not finite.

@@ -1,12 +1,13 @@
 //! The same elements in another shape, order or dtype.
 
-use super::args::{axis_index, axis_mask};
+use super::args::{axis_index, axis_mask, listed_axes};
 use super::batching::Batched;
+use super::decomposing::is;
 use super::{Ints, identity, like_input};
 use crate::eager::facts::Share::Cut;
 use crate::eager::facts::{AxisMap, CallSpec, Identity, Linearity, View, Way, tangent_of_first};
 use crate::eager::pointwise::allocate_like_inputs;
-use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, refuse, run, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, attrs, define_ops, refuse, run, try_run};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::tensor::{DType, Shape, Spec, Tensor, layout};
 
@@ -19,7 +20,8 @@ define_ops!(
         .linear(Linearity::Joint)
         .with_view(View::AsARule(reshape_layout))
         .only_copying()
-        .with_identities(&[Identity::Composes(|_, second| second.clone()), Identity::SameIfAlike]);
+        .with_identities(&[Identity::Composes(|_, second| second.clone()), Identity::SameIfAlike])
+        .with_primitive(is!(Reshape));
 
     pub(crate) static PERMUTE: Op = Op::new("Permute", 1..=1, infer_permute, permute)
         .with_attrs(&[("axes", AttrType::Ints)])
@@ -27,7 +29,8 @@ define_ops!(
         .with_batching(permute_batch)
         .linear(Linearity::Joint)
         .with_view(View::STRIDED)
-        .with_identities(&[Identity::Composes(permuted_twice), Identity::SameIf(keeps_order)]);
+        .with_identities(&[Identity::Composes(permuted_twice), Identity::SameIf(keeps_order)])
+        .with_primitive(|x, attrs| Some(Primitive::Permute { axes: permutation(attrs, x[0].rank()).ok()?.to_vec() }));
 
     pub(crate) static BROADCAST_TO: Op = Op::new("BroadcastTo", 1..=1, infer_broadcast, broadcast)
         .with_attrs(&[("shape", AttrType::Shape)])
@@ -35,13 +38,15 @@ define_ops!(
         .with_shape_in("shape")
         .linear(Linearity::Joint)
         .with_view(View::AsARule(|call, is_contiguous| Some(is_contiguous && call.input(0) == call.output())))
-        .with_identities(&[Identity::SameIfAlike, Identity::Broadcasts]);
+        .with_identities(&[Identity::SameIfAlike, Identity::Broadcasts])
+        .with_primitive(is!(Broadcast));
 
     pub(crate) static FLIP: Op = Op::new("Flip", 1..=1, infer_flip, flip)
         .with_attrs(&[("axes", AttrType::Ints)])
         .with_axes(AxisMap::Along)
         .linear(Linearity::Joint)
-        .with_view(View::STRIDED);
+        .with_view(View::STRIDED)
+        .with_primitive(flip_primitive);
 
     pub(crate) static CONTIGUOUS: Op =
         Op::new("Contiguous", 1..=1, like_input, |call| Ok(vec![call.input(0).row_major()?.into_owned()]))
@@ -49,7 +54,8 @@ define_ops!(
             .linear(Linearity::Joint)
             .with_tangent(tangent_of_first)
             .with_view(View::ByChance(|_, is_contiguous| is_contiguous.then_some(true)))
-            .only_copying();
+            .only_copying()
+            .with_primitive(is!(Identity));
 
     pub(crate) static CAST: Op = Op::new("Cast", 1..=1, infer_cast, cast)
         .with_attrs(&[("dtype", AttrType::DType)])
@@ -57,13 +63,15 @@ define_ops!(
         .linear(Linearity::Joint)
         .with_element_loop(Tensor::conversion)
         .with_view(View::ByChance(|call, is_contiguous| (*call.inputs[0] == call.outputs[0]).then_some(is_contiguous)))
-        .with_identities(&[Identity::SameIfAlike]);
+        .with_identities(&[Identity::SameIfAlike])
+        .with_primitive(is!(Cast));
 
     pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity)
         .making_constants()
         .with_axes(AxisMap::Leading(0))
         .with_view(View::WHOLE)
-        .with_identities(&[Identity::SameIfAlike]);
+        .with_identities(&[Identity::SameIfAlike])
+        .with_primitive(is!(Identity));
 );
 
 impl Tensor {
@@ -280,6 +288,11 @@ fn broadcast(call: &mut Call) -> Result<Vec<Tensor>> {
 fn infer_flip(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     axis_mask(attrs.ints("axes"), inputs[0].rank())?;
     like_input(inputs, attrs)
+}
+
+fn flip_primitive(inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
+    let axes = listed_axes(attrs.ints("axes"), inputs[0].rank());
+    Some(if axes.is_empty() { Primitive::Identity } else { Primitive::Reverse { axes } })
 }
 
 fn flip(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -3,11 +3,12 @@
 //! The pure ops also take many streams, as `[.., 2]`, and then stack what each would give.
 
 use super::Variable;
-use super::variable::{Kind, VariableCell};
+use super::variable::{Kind, VariableCell, assign_through, read_through};
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::random;
+use crate::ops::decomposing::is;
 use crate::tensor::{DType, Element, Spec, Tensor};
 
 const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", AttrType::DType)];
@@ -15,17 +16,23 @@ const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", Attr
 define_ops!(
     pub(crate) static NEXT_STREAM: Op = Op::new("NextStream", 1..=1, infer_stream, next_stream)
         .with_effect(Effect::Updates)
-        .with_axes(AxisMap::Indivisible);
+        .with_axes(AxisMap::Indivisible)
+        .with_decomposition(decompose_next_stream);
 
     pub(crate) static RANDOM_BITS: Op = Op::new("RandomBits", 1..=1, infer_bits, bits)
         .with_attrs(&[("shape", AttrType::Shape)])
-        .with_axes(AxisMap::Leading(1));
+        .with_axes(AxisMap::Leading(1))
+        .with_primitive(is!(RandomBits));
 
-    pub(crate) static RANDOM_UNIFORM: Op =
-        Op::new("RandomUniform", 1..=1, infer_floats, uniform).with_attrs(OUTPUT).with_axes(AxisMap::Leading(1));
+    pub(crate) static RANDOM_UNIFORM: Op = Op::new("RandomUniform", 1..=1, infer_floats, uniform)
+        .with_attrs(OUTPUT)
+        .with_axes(AxisMap::Leading(1))
+        .with_decomposition(decompose_uniform);
 
-    pub(crate) static RANDOM_NORMAL: Op =
-        Op::new("RandomNormal", 1..=1, infer_floats, normal).with_attrs(OUTPUT).with_axes(AxisMap::Leading(1));
+    pub(crate) static RANDOM_NORMAL: Op = Op::new("RandomNormal", 1..=1, infer_floats, normal)
+        .with_attrs(OUTPUT)
+        .with_axes(AxisMap::Leading(1))
+        .with_decomposition(decompose_normal);
 );
 
 /// A seeded random generator. Clones share its state.
@@ -120,6 +127,12 @@ fn next_stream(call: &mut Call) -> Result<Vec<Tensor>> {
     Ok(vec![std::mem::replace(&mut *state, Tensor::new([key as i64, draw.wrapping_add(1) as i64]))])
 }
 
+fn decompose_next_stream(inputs: &[Tensor], _: &Attrs) -> Result<Vec<Tensor>> {
+    let stream = read_through(&inputs[0]);
+    assign_through(&inputs[0], &stream + Tensor::new([0i64, 1]))?;
+    Ok(vec![stream])
+}
+
 fn infer_bits(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     infer_draws(inputs[0], attrs, DType::I64)
 }
@@ -156,13 +169,55 @@ fn bits(call: &mut Call) -> Result<Vec<Tensor>> {
 }
 
 fn uniform(call: &mut Call) -> Result<Vec<Tensor>> {
-    let precision = match call.outputs[0].dtype() {
-        DType::F64 => return generate(call, random::uniform_f64),
+    match precision(call.outputs[0].dtype()) {
+        f64::MANTISSA_DIGITS => generate(call, random::uniform_f64),
+        bits => generate(call, |block| random::uniform_f32(block, bits)),
+    }
+}
+
+/// How many random bits a uniform float has.
+fn precision(dtype: DType) -> u32 {
+    match dtype {
+        DType::F64 => f64::MANTISSA_DIGITS,
         DType::F16 => half::f16::MANTISSA_DIGITS,
         DType::BF16 => half::bf16::MANTISSA_DIGITS,
         _ => f32::MANTISSA_DIGITS,
-    };
-    generate(call, |block| random::uniform_f32(block, precision))
+    }
+}
+
+/// Random i64s of a shape for each of the `streams`.
+pub(super) fn words(streams: &Tensor, shape: &[usize]) -> Tensor {
+    run(&RANDOM_BITS, [streams.into()], attrs!(shape = shape))
+}
+
+/// Uniform f64s of a shape for each of the `streams`.
+pub(super) fn uniform_f64s(streams: &Tensor, shape: &[usize]) -> Tensor {
+    words(streams, shape).shifted_right(11).cast(DType::F64) * 0.5f64.powi(53)
+}
+
+/// Values in pairs along the last axis, as a draw of a `shape` for each of the `streams`. The last may be spare.
+fn unpaired(pairs: &Tensor, streams: &Tensor, shape: &[usize]) -> Tensor {
+    let leading = &streams.shape()[..streams.rank() - 1];
+    pairs.flatten(-2..).narrow(-1, 0, shape.iter().product()).reshape([leading, shape].concat())
+}
+
+fn decompose_uniform(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (streams, shape, dtype) = (&inputs[0], attrs.shape("shape"), attrs.dtype("dtype"));
+    if dtype == DType::F64 {
+        return Ok(vec![uniform_f64s(streams, shape)]);
+    }
+    let (bits, words) = (precision(dtype), words(streams, &[shape.iter().product::<usize>().div_ceil(2), 1]));
+    let tops = words.shifted_right(Tensor::new([32 - bits, 64 - bits].map(i64::from))).low_bits(bits);
+    let values = tops.cast(DType::I32).cast(DType::F32) * 0.5f64.powi(bits as i32);
+    Ok(vec![unpaired(&values, streams, shape).cast(dtype)])
+}
+
+fn decompose_normal(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (streams, shape, dtype) = (&inputs[0], attrs.shape("shape"), attrs.dtype("dtype"));
+    let draws = uniform_f64s(streams, &[shape.iter().product::<usize>().div_ceil(2), 2]).split([1, 1], -1);
+    let (radius, angle) = (((1.0 - &draws[0]).log() * -2.0).sqrt(), &draws[1] * std::f64::consts::TAU);
+    let values = Tensor::concat(&[&radius * angle.cos(), &radius * angle.sin()], -1);
+    Ok(vec![unpaired(&values, streams, shape).cast(dtype.widened()).cast(dtype)])
 }
 
 fn normal(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use super::Rng;
-use super::rng::{draws, generate, infer_draws, stream_axes};
+use super::rng::{draws, generate, infer_draws, stream_axes, uniform_f64s, words};
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, define_ops, run};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::kernels::random;
+use crate::ops::assertion::assert_none;
 use crate::ops::batching::Batched;
 use crate::ops::{Operand, same_float};
 use crate::tensor::{DType, Spec, Tensor, layout};
@@ -15,15 +16,18 @@ use crate::tensor::{DType, Spec, Tensor, layout};
 define_ops!(
     pub(crate) static RANDOM_INTEGERS: Op = Op::new("RandomIntegers", 1..=1, infer_integers, integers)
         .with_attrs(&[("shape", AttrType::Shape), ("low", AttrType::Int), ("high", AttrType::Int)])
-        .with_axes(AxisMap::Leading(1));
+        .with_axes(AxisMap::Leading(1))
+        .with_decomposition(decompose_integers);
 
     pub(crate) static RANDOM_BERNOULLI: Op = Op::new("RandomBernoulli", 2..=2, infer_bernoulli, bernoulli)
         .with_attrs(&[("shape", AttrType::Shape)])
         .with_axes(AxisMap::Indivisible)
-        .with_batching(bernoulli_batch);
+        .with_batching(bernoulli_batch)
+        .with_decomposition(decompose_bernoulli);
 
-    pub(crate) static RANDOM_CATEGORICAL: Op =
-        Op::new("RandomCategorical", 2..=2, infer_categorical, categorical).with_axes(AxisMap::Leading(1));
+    pub(crate) static RANDOM_CATEGORICAL: Op = Op::new("RandomCategorical", 2..=2, infer_categorical, categorical)
+        .with_axes(AxisMap::Leading(1))
+        .with_decomposition(decompose_categorical);
 );
 
 impl Rng {
@@ -88,6 +92,24 @@ fn integers(call: &mut Call) -> Result<Vec<Tensor>> {
     })
 }
 
+fn decompose_integers(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (low, count) = (attrs.int("low"), attrs.int("high").abs_diff(attrs.int("low")));
+    let words = words(&inputs[0], &[attrs.shape("shape"), &[2]].concat()).unstack(-1);
+    let middle = &words[0] * count as i64;
+    // Adding the least i64 makes signed numbers compare as unsigned ones.
+    let carries = (&middle + high_word(&words[1], count) + i64::MIN).lt(middle + i64::MIN);
+    Ok(vec![high_word(&words[0], count) + carries.cast(DType::I64) + low])
+}
+
+/// The upper 64 bits of each unsigned product.
+fn high_word(words: &Tensor, factor: u64) -> Tensor {
+    let (low, high) = (words.low_bits(32), words.shifted_right(32));
+    let [factor_low, factor_high] = [factor & u64::from(u32::MAX), factor >> 32].map(|half| half as i64);
+    let first = &high * factor_low + (&low * factor_low).shifted_right(32);
+    let second = low * factor_high + first.low_bits(32);
+    high * factor_high + first.shifted_right(32) + second.shifted_right(32)
+}
+
 /// An f64 in [0, 1) for each element of the output.
 fn uniform_draws(call: &Call) -> Result<Tensor> {
     draws(call, random::uniform_f64)
@@ -111,9 +133,21 @@ fn bernoulli_batch(batch: &mut Batch) -> Batched {
 fn bernoulli(call: &mut Call) -> Result<Vec<Tensor>> {
     let probabilities = call.input(1).converted(DType::F64)?;
     match probabilities.values::<f64>().iter().find(|p| !(0.0..=1.0).contains(*p)) {
-        Some(p) => Err(error!(InvalidArgument, "the probability {p} is not from 0 to 1")),
+        Some(&p) => Err(no_probability(p)),
         None => Ok(vec![uniform_draws(call)?.lt(probabilities)]),
     }
+}
+
+fn no_probability(p: f64) -> Error {
+    error!(InvalidArgument, "the probability {p} is not from 0 to 1")
+}
+
+fn decompose_bernoulli(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let p = inputs[1].cast(DType::F64);
+    assert_none(&p.ge(0.0).logical_and(p.le(1.0)).logical_not(), &[&p], |witnesses, _| {
+        no_probability(witnesses[1].item())
+    })?;
+    Ok(vec![uniform_f64s(&inputs[0], attrs.shape("shape")).lt(p)])
 }
 
 fn infer_categorical(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
@@ -132,10 +166,28 @@ fn categorical(call: &mut Call) -> Result<Vec<Tensor>> {
     let logits = call.input(1).cast(DType::F64);
     let largest = logits.max(-1);
     if let Some((row, value)) = largest.to_f64s().into_iter().enumerate().find(|(_, value)| !value.is_finite()) {
-        return Err(error!(InvalidArgument, "row {row} of the logits is no distribution: its largest is {value}"));
+        return Err(no_distribution(row as i64, value));
     }
+    Ok(vec![chosen(logits, &largest, &uniform_draws(call)?)])
+}
+
+fn decompose_categorical(inputs: &[Tensor], _: &Attrs) -> Result<Vec<Tensor>> {
+    let (streams, logits) = (&inputs[0], inputs[1].cast(DType::F64));
+    let largest = logits.max(-1);
+    assert_none(&largest.is_finite().logical_not(), &[&largest], |witnesses, _| {
+        no_distribution(witnesses[0].item(), witnesses[1].item())
+    })?;
+    Ok(vec![chosen(logits, &largest, &uniform_f64s(streams, &largest.shape()[streams.rank() - 1..]))])
+}
+
+fn no_distribution(row: i64, largest: f64) -> Error {
+    error!(InvalidArgument, "row {row} of the logits is no distribution: its largest is {largest}")
+}
+
+/// The class of each row on which its uniform draw falls.
+fn chosen(logits: Tensor, largest: &Tensor, draws: &Tensor) -> Tensor {
     let cumulative = (logits - largest.unsqueeze(-1)).exp().cumsum(-1);
     let last = cumulative.shape()[cumulative.rank() - 1] - 1;
-    let threshold = uniform_draws(call)?.unsqueeze(-1) * cumulative.narrow(-1, last, 1);
-    Ok(vec![cumulative.gt(threshold).argmax(-1)])
+    let threshold = draws.unsqueeze(-1) * cumulative.narrow(-1, last, 1);
+    cumulative.gt(threshold).argmax(-1)
 }

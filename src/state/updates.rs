@@ -3,10 +3,10 @@
 //! The inputs are the handles of the weight and its state, then the gradient, then the learning rate as an f64 scalar.
 //! The state of a half-float weight is f32. The formulas are PyTorch's.
 
-use super::variable::VariableCell;
+use super::variable::{VariableCell, assign_through, read_through};
 use crate::eager::AttrType::{Bool, Float};
 use crate::eager::facts::AxisMap;
-use crate::eager::{Call, Effect, Op, define_ops};
+use crate::eager::{Attrs, Call, Effect, Op, define_ops};
 use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
@@ -28,20 +28,23 @@ define_ops!(
     pub(crate) static SGD_UPDATE: Op = Op::new("SgdUpdate", 3..=4, |inputs, _| infer(inputs, 0), by_weight!(sgd))
         .with_attrs(&[("weight_decay", Float), ("momentum", Float), ("nesterov", Bool)])
         .with_effect(Effect::Updates)
-        .with_axes(AxisMap::Indivisible);
+        .with_axes(AxisMap::Indivisible)
+        .with_decomposition(decompose_sgd);
 
     /// Its state is the two moments, and an i64 count of steps.
     pub(crate) static ADAM_UPDATE: Op = Op::new("AdamUpdate", 6..=6, |inputs, _| infer(inputs, 1), by_weight!(adam))
         .with_attrs(&[("weight_decay", Float), ("decoupled", Bool), ("beta1", Float), ("beta2", Float), ("eps", Float)])
         .with_effect(Effect::Updates)
-        .with_axes(AxisMap::Indivisible);
+        .with_axes(AxisMap::Indivisible)
+        .with_decomposition(decompose_adam);
 
     /// Its state is the mean square, and a velocity that is left out when there is no momentum.
     pub(crate) static RMS_PROP_UPDATE: Op =
         Op::new("RmsPropUpdate", 4..=5, |inputs, _| infer(inputs, 0), by_weight!(rms_prop))
             .with_attrs(&[("weight_decay", Float), ("alpha", Float), ("eps", Float), ("momentum", Float)])
             .with_effect(Effect::Updates)
-            .with_axes(AxisMap::Indivisible);
+            .with_axes(AxisMap::Indivisible)
+            .with_decomposition(decompose_rms_prop);
 );
 
 fn infer(inputs: &[&Spec], counters: usize) -> Result<Vec<Spec>> {
@@ -161,4 +164,89 @@ fn update<T: Real + Element, const N: usize>(
         values[0].copy_from(&weight);
     }
     Ok(vec![])
+}
+
+/// The inputs of an update, as its decomposition works on them.
+struct Update<'a> {
+    handles: &'a [Tensor],
+    /// The weight and its state, with halves as f32.
+    values: Vec<Tensor>,
+    /// With the weight's decay in it.
+    gradient: Tensor,
+    rate: &'a Tensor,
+}
+
+impl<'a> Update<'a> {
+    fn read(inputs: &'a [Tensor], decay: f64) -> Result<Self> {
+        let [handles @ .., gradient, rate] = inputs else { unreachable!("the arity is at least 3") };
+        for (index, handle) in handles.iter().enumerate() {
+            ensure!(handles[..index].iter().all(|other| other.id() != handle.id()), "a variable is given twice");
+        }
+        let values: Vec<_> = handles.iter().map(|handle| read_through(handle).widened()).collect();
+        let gradient = if decay == 0.0 { gradient.widened() } else { gradient.widened() + &values[0] * decay };
+        Ok(Self { handles, values, gradient, rate })
+    }
+
+    /// An f64 in the dtype of the arithmetic.
+    fn factor(&self, value: &Tensor) -> Tensor {
+        value.cast(self.gradient.dtype())
+    }
+
+    /// Moves the running mean at `index` toward `sample`, and returns it.
+    fn average(&mut self, index: usize, sample: &Tensor, kept: f64) -> Tensor {
+        self.values[index] = &self.values[index] + (sample - &self.values[index]) * (1.0 - kept);
+        self.values[index].clone()
+    }
+
+    /// Adds `push` to the velocity at `index` and returns that, or `push` itself if there is no velocity.
+    fn accelerate(&mut self, index: usize, push: Tensor, momentum: f64) -> Result<Tensor> {
+        let Some(velocity) = self.values.get_mut(index) else {
+            ensure!(momentum == 0.0, "momentum needs a velocity");
+            return Ok(push);
+        };
+        *velocity = &*velocity * momentum + push;
+        Ok(velocity.clone())
+    }
+
+    /// Takes `step` off the weight, and assigns every variable.
+    fn finish(mut self, step: Tensor) -> Result<Vec<Tensor>> {
+        self.values[0] -= step;
+        for (handle, value) in self.handles.iter().zip(self.values) {
+            assign_through(handle, value.into_dtype(handle.dtype()))?;
+        }
+        Ok(vec![])
+    }
+}
+
+fn decompose_sgd(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (mut update, momentum) = (Update::read(inputs, attrs.float("weight_decay"))?, attrs.float("momentum"));
+    let mut direction = update.accelerate(1, update.gradient.clone(), momentum)?;
+    if attrs.bool("nesterov") && update.values.len() > 1 {
+        direction = &update.gradient + direction * momentum;
+    }
+    let step = update.factor(update.rate) * direction;
+    update.finish(step)
+}
+
+fn decompose_adam(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let [decay, beta1, beta2, eps] = ["weight_decay", "beta1", "beta2", "eps"].map(|name| attrs.float(name));
+    let mut update = Update::read(inputs, if attrs.bool("decoupled") { 0.0 } else { decay })?;
+    let g = update.gradient.clone();
+    let (mean, square) = (update.average(1, &g, beta1), update.average(2, &(&g * &g), beta2));
+    update.values[3] = update.values[3].minimum(i64::MAX - 1) + 1;
+    let [bias1, bias2] = [beta1, beta2].map(|beta| 1.0 - Tensor::new(beta).pow(update.values[3].cast(DType::F64)));
+    if attrs.bool("decoupled") {
+        update.values[0] = update.factor(&(1.0 - update.rate * decay)) * &update.values[0];
+    }
+    let (step_size, unbias) = (update.factor(&(update.rate / bias1)), update.factor(&bias2.rsqrt()));
+    update.finish(step_size * mean / (square.sqrt() * unbias + eps))
+}
+
+fn decompose_rms_prop(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let mut update = Update::read(inputs, attrs.float("weight_decay"))?;
+    let g = update.gradient.clone();
+    let square = update.average(1, &(&g * &g), attrs.float("alpha"));
+    let direction = update.accelerate(2, g / (square.sqrt() + attrs.float("eps")), attrs.float("momentum"))?;
+    let step = update.factor(update.rate) * direction;
+    update.finish(step)
 }

@@ -37,12 +37,14 @@ define_ops!(
     pub(crate) static ASSIGN_ADD: Op = Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD))
         .with_effect(Effect::Updates)
         .with_axes(AxisMap::Indivisible)
-        .needing_no_kernel();
+        .needing_no_kernel()
+        .with_decomposition(|x, attrs| decompose_combining(&ADD, x, attrs));
 
     pub(crate) static ASSIGN_SUB: Op = Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB))
         .with_effect(Effect::Updates)
         .with_axes(AxisMap::Indivisible)
-        .needing_no_kernel();
+        .needing_no_kernel()
+        .with_decomposition(|x, attrs| decompose_combining(&SUB, x, attrs));
 
     pub(crate) static ASSIGN_SLICE: Op = Op::new(
         "AssignSlice",
@@ -52,7 +54,8 @@ define_ops!(
     )
     .with_attrs(RANGES)
     .with_effect(Effect::Updates)
-    .with_axes(AxisMap::Indivisible);
+    .with_axes(AxisMap::Indivisible)
+    .with_decomposition(|x, attrs| decompose_combining(&SLICE_ASSIGN, x, attrs));
 );
 
 /// A tensor that can be replaced: a weight, a running statistic, an optimizer's state. Clones share it.
@@ -327,4 +330,18 @@ fn assign(call: &mut Call) -> Result<Vec<Tensor>> {
 fn combine(call: &mut Call, op: &'static Op) -> Result<Vec<Tensor>> {
     try_update(op, &mut VariableCell::of(call.input(0))?.lock(), call.input(1).into(), call.attrs)?;
     Ok(vec![])
+}
+
+fn decompose_combining(op: &'static Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let value = op.run(&[&read_through(&inputs[0]), &inputs[1]], attrs)?.remove(0);
+    assign_through(&inputs[0], value).map(|()| vec![])
+}
+
+/// For a decomposition, in which a handle may be symbolic.
+pub(crate) fn read_through(handle: &Tensor) -> Tensor {
+    run(&READ_VARIABLE, [handle.into()], attrs!())
+}
+
+pub(crate) fn assign_through(handle: &Tensor, value: Tensor) -> Result<()> {
+    run_all(&ASSIGN, vec![handle.into(), value.into()], attrs!()).map(drop)
 }

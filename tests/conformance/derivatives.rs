@@ -14,23 +14,27 @@ pub fn check(case: &Case, way: Way, inputs: &[Tensor], function: Function) -> Ou
     let prepared = |name| -> Outcome<Tensors> {
         Ok(case.field(name)?.iter().map(|x| x.as_ref().map(|x| way.prepare(x))).collect())
     };
-    let compare = |name: &str, got: Result<Tensors>| {
-        way.compare(name, &got.map_err(|error| format!("{name}: {error}"))?, case.field(name)?)
+    let compare = |name: &str, derivative: &dyn Fn(&[Tensor]) -> Result<Tensors>| {
+        let got = way.evaluate(derivative, inputs).map_err(|error| format!("{name}: {error}"))?;
+        way.compare(name, &got, case.field(name)?)
     };
-    let sources: Tensors = inputs.iter().map(|x| x.dtype().is_float().then(|| x.clone())).collect();
-    let outputs = || Ok(function(inputs)?.into_iter().map(Some).collect());
-    let vjp = |seeds: &Tensors| pull(&sources, seeds, &outputs);
+    let sources =
+        |inputs: &[Tensor]| inputs.iter().map(|x| x.dtype().is_float().then(|| x.clone())).collect::<Tensors>();
+    let outputs = |inputs: &[Tensor]| Ok(function(inputs)?.into_iter().map(Some).collect());
+    let vjp = |inputs: &[Tensor], seeds: &Tensors| pull(&sources(inputs), seeds, &|| outputs(inputs));
     if case.has("vjp") {
-        compare("vjp", vjp(&prepared("seeds")?))?;
+        let seeds = prepared("seeds")?;
+        compare("vjp", &|inputs| vjp(inputs, &seeds))?;
     }
     if case.has("jvp") {
-        compare("jvp", push(&sources, &prepared("tangents")?, &outputs))?;
+        let tangents = prepared("tangents")?;
+        compare("jvp", &|inputs| push(&sources(inputs), &tangents, &|| outputs(inputs)))?;
     }
     if case.has("hvp") {
-        let seeds = prepared("seeds")?;
+        let (seeds, tangents) = (prepared("seeds")?, prepared("tangents")?);
         for (mode, over_reverse) in [("reverse", pull as Mode), ("forward", push)] {
-            let product = over_reverse(&sources, &prepared("tangents")?, &|| vjp(&seeds));
-            compare("hvp", product).map_err(|failure| format!("{mode} over reverse, {failure}"))?;
+            compare("hvp", &|inputs| over_reverse(&sources(inputs), &tangents, &|| vjp(inputs, &seeds)))
+                .map_err(|failure| format!("{mode} over reverse, {failure}"))?;
         }
     }
     Ok(())

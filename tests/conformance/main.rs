@@ -68,10 +68,11 @@ fn check(case: &Case, way: Way) -> Outcome {
     let arguments = Arguments::new(&inputs, &case.attrs);
     let outputs = caught(|| binding(&arguments).map_err(|error| error.to_string())).flatten();
     arguments.understood(outputs.is_ok())?;
-    let outputs = if way == Way::Traced {
-        caught(|| function(&inputs).map_err(|error| error.to_string())).flatten()
+    let outputs = if matches!(way, Way::Traced | Way::Decomposed) {
+        let whole = |inputs: &[Tensor]| Ok(function(inputs)?.into_iter().map(Some).collect());
+        caught(|| way.evaluate(&whole, &inputs).map_err(|error| error.to_string())).flatten()
     } else {
-        outputs
+        outputs.map(|outputs| outputs.into_iter().map(Some).collect())
     };
     match (outputs, case.must_fail) {
         (Ok(_), true) => Err("error: the call succeeded".into()),
@@ -79,7 +80,7 @@ fn check(case: &Case, way: Way) -> Outcome {
         (Err(message), true) if message.contains("): ") => Ok(()),
         (Err(message), _) => Err(format!("outputs: {message}")),
         (Ok(outputs), false) => {
-            way.compare("outputs", &outputs.into_iter().map(Some).collect::<Vec<_>>(), case.field("outputs")?)?;
+            way.compare("outputs", &outputs, case.field("outputs")?)?;
             derivatives::check(case, way, &inputs, &function)
         }
     }

@@ -5,6 +5,7 @@ use gradtape::function::Function;
 use gradtape::prelude::*;
 
 use crate::Outcome;
+use crate::case::Tensors;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
@@ -13,10 +14,12 @@ pub enum Way {
     Strided,
     /// Optimised for the outputs, and run op by op for the derivatives.
     Traced,
+    /// Traced with the derivatives inside, and then decomposed to primitives.
+    Decomposed,
 }
 
 impl Way {
-    pub const ALL: [Self; 4] = [Self::F64, Self::F32, Self::Strided, Self::Traced];
+    pub const ALL: [Self; 5] = [Self::F64, Self::F32, Self::Strided, Self::Traced, Self::Decomposed];
 
     /// An input, seed or tangent as this way passes it.
     pub fn prepare(self, x: &Tensor) -> Tensor {
@@ -34,6 +37,21 @@ impl Way {
         }
         let specs: Vec<_> = inputs.iter().map(|x| x.spec().clone()).collect();
         Function::trace(&specs, function)?.call(&inputs.iter().collect::<Vec<_>>())
+    }
+
+    /// Runs the whole of one computation, of outputs or of derivatives, as this way does.
+    pub fn evaluate(self, whole: &dyn Fn(&[Tensor]) -> Result<Tensors>, inputs: &[Tensor]) -> Result<Tensors> {
+        if self != Self::Decomposed {
+            return whole(inputs);
+        }
+        let (specs, mut are_given): (Vec<_>, Vec<_>) = (inputs.iter().map(|x| x.spec().clone()).collect(), Vec::new());
+        let function = Function::trace(&specs, |inputs| -> Result<Vec<Tensor>> {
+            let results = whole(inputs)?;
+            are_given = results.iter().map(Option::is_some).collect();
+            Ok(results.into_iter().flatten().collect())
+        });
+        let mut results = function?.decomposed()?.call(&inputs.iter().collect::<Vec<_>>())?.into_iter();
+        Ok(are_given.into_iter().map(|is_given| if is_given { results.next() } else { None }).collect())
     }
 
     pub fn compare(self, field: &str, got: &[Option<Tensor>], want: &[Option<Tensor>]) -> Outcome {

@@ -2,6 +2,7 @@
 
 mod conventions;
 mod costs;
+mod decomposed;
 mod devices;
 mod fused;
 mod gradcheck;

@@ -3,10 +3,12 @@
 //! An optimised graph is never seen by a tape, so passes need keep only values and effects, and not cuts.
 
 mod algebra;
+pub(super) mod decompose;
 mod simplify;
 
 use std::sync::{Arc, PoisonError, RwLock};
 
+use super::folding::Folding;
 use super::graph::Graph;
 use crate::error::{Result, ensure, error};
 
@@ -70,7 +72,7 @@ pub fn register_pass(device_type: &str, pass: impl Pass) -> Result<()> {
 
 /// All the passes short of fusion.
 pub(super) fn optimize(original: &Graph, device_type: &str) -> Result<Graph> {
-    let mut graph = simplify::simplify(original)?;
+    let mut graph = simplify::simplify(original, Folding::Always)?;
     debug_assert_eq!(verify(&graph, original), Ok(()));
     let passes = PASSES.read().unwrap_or_else(PoisonError::into_inner).clone();
     for (_, pass) in passes.iter().filter(|pass| pass.0 == device_type) {

@@ -6,12 +6,14 @@ use hashbrown::{DefaultHashBuilder, HashMap, HashSet};
 
 use super::algebra;
 use crate::error::Result;
+use crate::function::folding::Folding;
 use crate::function::graph::{Graph, Node, Value};
 use crate::function::local::NEW_VARIABLE;
+use crate::ops::assertion::ASSERT;
 use crate::state::variable::READ_VARIABLE;
 use crate::tensor::DType;
 
-pub(super) fn simplify(graph: &Graph) -> Result<Graph> {
+pub(super) fn simplify(graph: &Graph, folding: Folding) -> Result<Graph> {
     let writers = graph.nodes.iter().filter(|node| node.op.is_stateful() && *node.op != READ_VARIABLE);
     let written: HashSet<Value> = writers.flat_map(|node| &node.inputs).copied().collect();
     let mut walk = Walk::default();
@@ -20,7 +22,8 @@ pub(super) fn simplify(graph: &Graph) -> Result<Graph> {
         if *node.op == READ_VARIABLE && unwritten().is_some_and(|it| *it.op == NEW_VARIABLE) {
             return Ok(new.producer(inputs[0]).map(|variable| vec![variable.inputs[0]]));
         }
-        walk.add(new, Node { hidden: false, ..node.with_inputs(inputs) }, graph.output_specs_of(node)).map(Some)
+        walk.add(new, Node { hidden: false, ..node.with_inputs(inputs) }, graph.output_specs_of(node), folding)
+            .map(Some)
     });
     simplified?.pruned()
 }
@@ -37,15 +40,25 @@ struct Walk {
 }
 
 impl Walk {
-    fn add(&mut self, graph: &mut Graph, mut node: Node, specs: &[crate::Spec]) -> Result<Vec<Value>> {
+    fn add(
+        &mut self,
+        graph: &mut Graph,
+        mut node: Node,
+        specs: &[crate::Spec],
+        folding: Folding,
+    ) -> Result<Vec<Value>> {
         if *node.op == READ_VARIABLE {
             return Ok(vec![*self.reads.entry(node.inputs[0]).or_insert_with(|| graph.push_inferred(node, specs)[0])]);
+        }
+        if *node.op == ASSERT && graph.as_constant(node.inputs[0]).is_some_and(|holds| holds.try_item() == Ok(true)) {
+            return Ok(vec![]);
         }
         if !node.is_pure() {
             self.reads.clear();
             return Ok(graph.push_inferred(node, specs).into_vec());
         }
-        if let Some(values) = folded(graph, &node).or_else(|| algebra::reduce(graph, &mut node, specs)) {
+        if let Some(values) = folded(graph, &node, specs, folding).or_else(|| algebra::reduce(graph, &mut node, specs))
+        {
             return Ok(values);
         }
         for input in &mut node.inputs {
@@ -74,9 +87,12 @@ impl Walk {
 }
 
 /// The outputs of a node that takes only constants. One that fails is left to do so when it runs.
-fn folded(graph: &mut Graph, node: &Node) -> Option<Vec<Value>> {
+fn folded(graph: &mut Graph, node: &Node, specs: &[crate::Spec], folding: Folding) -> Option<Vec<Value>> {
     let constant = |&input: &Value| graph.as_constant(input).filter(|it| !it.is_opaque());
     let inputs = node.inputs.iter().map(constant).collect::<Option<Vec<_>>>()?;
+    if !folding.allows(&inputs.iter().map(|it| it.spec()).collect::<Vec<_>>(), specs) {
+        return None;
+    }
     let outputs = node.op.run(&inputs, &node.attrs).ok()?;
     Some(outputs.iter().map(|output| graph.constant(output)).collect())
 }

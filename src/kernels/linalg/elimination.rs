@@ -36,7 +36,7 @@ pub(super) struct Lu {
     /// U, and below the diagonal L, whose own diagonal is ones.
     pub(super) factors: Matrix,
     /// Where each row was in the matrix.
-    order: Vec<usize>,
+    pub(super) order: Vec<usize>,
     /// The determinant of the reordering.
     pub(super) sign: f64,
 }

@@ -46,9 +46,20 @@ pub(crate) fn solve_triangular(a: View, b: View, upper: bool) -> Result<Matrix> 
     if let Some(k) = (0..a.height).find(|&k| a[(k, k)] == 0.0) {
         return Err(error!(InvalidArgument, "the matrix is singular: element {k} of its diagonal is 0"));
     }
+    Ok(substituted(a, b, upper))
+}
+
+/// [`solve_triangular`], which divides by a zero if it meets one.
+pub(crate) fn substituted(a: View, b: View, upper: bool) -> Matrix {
     let mut x = b.to_matrix();
     substitute(a, if upper { Part::Upper } else { Part::Lower }, &mut x);
-    Ok(x)
+    x
+}
+
+/// L and U in one matrix, where each of their rows came from, and the sign of that reordering.
+pub(crate) fn lu(a: View) -> [Matrix; 3] {
+    let Lu { factors, order, sign } = Lu::new(a);
+    [factors, Matrix::column(order.into_iter().map(|row| row as f64).collect()), Matrix::column(vec![sign])]
 }
 
 /// Factors whose product is the determinant.
@@ -96,6 +107,10 @@ pub(crate) fn cholesky(a: View) -> Result<Matrix> {
     ensure!(is_finite(&a), "the matrix has a NaN or an infinity");
     elimination::cholesky(a)
         .map_err(|k| error!(InvalidArgument, "the matrix is not positive definite: pivot {k} is not positive"))
+}
+
+pub(crate) fn cholesky_or_nans(a: View) -> Matrix {
+    cholesky(a).unwrap_or_else(|_| Matrix::from_fn(a.height, a.width, |_, _| f64::NAN))
 }
 
 /// The sign of the largest element of each row. Making that positive gives nearby matrices nearby vectors.

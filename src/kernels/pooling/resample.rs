@@ -13,7 +13,7 @@ use crate::kernels::threads::parallel_chunks;
 
 /// The inputs of one output. Neither end of the range moves back from one output to the next.
 pub(crate) struct Span {
-    inputs: Range<usize>,
+    pub inputs: Range<usize>,
     /// The last weight serves for any further inputs.
     weights: [f64; 4],
 }
@@ -34,7 +34,7 @@ impl Span {
     }
 
     #[inline(always)]
-    fn weight(&self, input: usize) -> f64 {
+    pub(crate) fn weight(&self, input: usize) -> f64 {
         self.weights[(input - self.inputs.start).min(3)]
     }
 }
@@ -133,12 +133,17 @@ pub(crate) fn forward<T: Real>(x: &[T], len: usize, inner: usize, spans: &[Span]
     );
 }
 
-/// The transpose of [`forward`]: from `[outer, spans.len(), inner]` to `[outer, len, inner]`.
-pub(crate) fn backward<T: Real>(g: &[T], len: usize, inner: usize, spans: &[Span], out: &mut [T]) {
-    let readers = |input| {
+/// For each of `len` inputs, the outputs whose spans hold it.
+pub(crate) fn readers(spans: &[Span], len: usize) -> Vec<Range<usize>> {
+    let of = |input| {
         spans.partition_point(|span| span.inputs.end <= input)..spans.partition_point(|span| span.inputs.start <= input)
     };
-    let sources: Vec<_> = (0..len).map(readers).collect();
+    (0..len).map(of).collect()
+}
+
+/// The transpose of [`forward`]: from `[outer, spans.len(), inner]` to `[outer, len, inner]`.
+pub(crate) fn backward<T: Real>(g: &[T], len: usize, inner: usize, spans: &[Span], out: &mut [T]) {
+    let sources = readers(spans, len);
     combine(
         g,
         spans.len(),

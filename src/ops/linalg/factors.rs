@@ -1,0 +1,177 @@
+//! The factorisations.
+
+use super::matrices::{
+    assert_each, asserted_finite, for_each_matrix, in_f64, matrices, matrix_op, several, square, tall,
+};
+use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run, try_run};
+use crate::error::Result;
+use crate::kernels::linalg;
+use crate::ops::Keep;
+use crate::ops::decomposing::is;
+use crate::tensor::Tensor;
+
+define_ops!(
+    pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?])
+        .with_decomposition(|x, attrs| in_f64(&CHOLESKY, x, attrs, &[0.0; 3], &|x| decompose_cholesky(&x[0])));
+
+    pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?)
+        .with_decomposition(|x, attrs| in_f64(&EIGH, x, attrs, &[0.0; 3], &|x| decompose_eigh(&x[0])));
+
+    pub(crate) static EIGVALSH: Op = matrix_op!("Eigvalsh", square n => [[n]], |a, _| [linalg::eigvalsh(a)?])
+        .with_decomposition(|x, attrs| in_f64(&EIGVALSH, x, attrs, &[0.0; 3], &|x| decompose_eigvalsh(&x[0])));
+
+    pub(crate) static SVD: Op =
+        matrix_op!("Svd", matrices [m, n] => [[m, m.min(n)], [m.min(n)], [m.min(n), n]], |a, _| linalg::svd(a)?)
+            .with_decomposition(|x, attrs| in_f64(&SVD, x, attrs, &[0.0; 3], &|x| decompose_svd(&x[0])));
+
+    pub(crate) static SVDVALS: Op =
+        matrix_op!("Svdvals", matrices [m, n] => [[m.min(n)]], |a, _| [linalg::svdvals(a)?])
+            .with_decomposition(|x, attrs| in_f64(&SVDVALS, x, attrs, &[0.0; 3], &|x| decompose_svdvals(&x[0])));
+
+    pub(crate) static QR: Op =
+        matrix_op!("Qr", tall [m, n] => [[m, n], [n, n]], |a, attrs| linalg::qr(a, attrs.bool("full_rank"))?)
+            .with_attrs(&[("full_rank", AttrType::Bool)])
+            .with_decomposition(|x, attrs| in_f64(&QR, x, attrs, &[0.0; 3], &|x| decompose_qr(&x[0], attrs)));
+);
+
+/// The primitive of one of the ops above. Where that would fail, it gives NaNs.
+macro_rules! unchecked {
+    ($name:literal, $CHECKED:ident, $primitive:expr) => {
+        Op::new($name, 1..=1, |x, attrs| $CHECKED.infer(x, attrs), |call| or_nans(&$CHECKED, call))
+            .with_primitive(|_, _| Some($primitive))
+    };
+}
+
+static CHOLESKY_UNCHECKED: Op =
+    matrix_op!("CholeskyUnchecked", square n => [[n, n]], |a, _| [linalg::cholesky_or_nans(a)])
+        .with_primitive(is!(Cholesky));
+static EIGH_UNCHECKED: Op = unchecked!("EighUnchecked", EIGH, Primitive::Eigh { vectors: true });
+static EIGVALSH_UNCHECKED: Op = unchecked!("EigvalshUnchecked", EIGVALSH, Primitive::Eigh { vectors: false });
+pub(super) static SVD_UNCHECKED: Op = unchecked!("SvdUnchecked", SVD, Primitive::Svd { vectors: true });
+static SVDVALS_UNCHECKED: Op = unchecked!("SvdvalsUnchecked", SVDVALS, Primitive::Svd { vectors: false });
+static QR_UNCHECKED: Op = unchecked!("QrUnchecked", QR, Primitive::Qr).with_attrs(&[("full_rank", AttrType::Bool)]);
+
+impl Tensor {
+    /// The lower triangular `L` for which `L Lᵀ` is the symmetric part of this matrix, `(A + Aᵀ) / 2`.
+    ///
+    /// # Errors
+    /// If that is not positive definite.
+    #[track_caller]
+    pub fn cholesky(&self) -> Result<Tensor> {
+        try_run(&CHOLESKY, [self.into()], attrs!())
+    }
+
+    /// The eigenvalues of the symmetric part of this matrix, in rising order, and its eigenvectors as columns.
+    /// The largest element of each vector is positive. Where two eigenvalues are equal, the vectors have no gradient.
+    ///
+    /// # Errors
+    /// If the matrix is not finite.
+    #[track_caller]
+    pub fn eigh(&self) -> Result<(Tensor, Tensor)> {
+        Ok(several(&EIGH, self, attrs!())?.into())
+    }
+
+    /// The eigenvalues of [`eigh`](Self::eigh) alone.
+    #[track_caller]
+    pub fn eigvalsh(&self) -> Result<Tensor> {
+        try_run(&EIGVALSH, [self.into()], attrs!())
+    }
+
+    /// The thin singular value decomposition `(U, S, Vᵀ)`, with `S` in falling order. The largest element of each
+    /// column of `U` is positive. Where two singular values are equal, the vectors have no gradient.
+    ///
+    /// # Errors
+    /// If the matrix is not finite.
+    #[track_caller]
+    pub fn svd(&self) -> Result<(Tensor, Tensor, Tensor)> {
+        Ok(several(&SVD, self, attrs!())?.into())
+    }
+
+    /// The singular values of [`svd`](Self::svd) alone.
+    #[track_caller]
+    pub fn svdvals(&self) -> Result<Tensor> {
+        try_run(&SVDVALS, [self.into()], attrs!())
+    }
+
+    /// The thin factors `(Q, R)`: orthonormal columns, and an upper triangle whose diagonal is not negative.
+    ///
+    /// # Errors
+    /// If the matrix is not finite.
+    #[track_caller]
+    pub fn qr(&self) -> Result<(Tensor, Tensor)> {
+        let (_, [m, n]) = matrices(self.spec())?;
+        if m >= n {
+            return Ok(several(&QR, self, attrs!(full_rank = false))?.into());
+        }
+        let parts = self.split([m, n - m], -1);
+        let (q, r) = parts[0].qr()?;
+        let r = Tensor::concat(&[r, q.t().matmul(&parts[1])], -1);
+        Ok((q, r))
+    }
+}
+
+fn or_nans(checked: &'static Op, call: &mut Call) -> Result<Vec<Tensor>> {
+    let nans = || call.outputs.iter().map(|spec| Tensor::repeated(f64::NAN, spec)).collect();
+    match checked.run(&[call.input(0)], call.attrs) {
+        Err(error) if error.code() == crate::Code::InvalidArgument => Ok(nans()),
+        outputs => outputs,
+    }
+}
+
+fn symmetric_part(a: &Tensor) -> Result<Tensor> {
+    asserted_finite(&(a * 0.5 + a.t() * 0.5))
+}
+
+fn asserted_converged(values: Tensor) -> Result<Tensor> {
+    assert_each(&values.is_nan(), &[], |_, _| "the iteration did not converge".into()).map(|()| values)
+}
+
+/// A row with the sign of the largest element of each column, and of equals the last.
+fn column_signs(vectors: &Tensor) -> Tensor {
+    let upwards = vectors.flip(-2);
+    signs(&upwards.gather_in_range(&upwards.abs().argmax(-2).unsqueeze(-2), vectors.rank() - 2))
+}
+
+fn signs(x: &Tensor) -> Tensor {
+    x.lt(0.0).select(-1.0, 1.0)
+}
+
+fn decompose_cholesky(a: &Tensor) -> Result<Vec<Tensor>> {
+    let factor = run(&CHOLESKY_UNCHECKED, [symmetric_part(a)?.into()], attrs!());
+    // A back end need not show which pivot it was.
+    let fails = factor.diagonal(0).gt(0.0).logical_not().max(Keep(-1));
+    assert_each(&fails, &[], |_, _| "the matrix is not positive definite: a pivot is not positive".into())?;
+    Ok(vec![factor])
+}
+
+fn decompose_eigh(a: &Tensor) -> Result<Vec<Tensor>> {
+    let [values, vectors] = several(&EIGH_UNCHECKED, &symmetric_part(a)?, attrs!())?;
+    Ok(vec![asserted_converged(values)?, column_signs(&vectors) * vectors])
+}
+
+fn decompose_eigvalsh(a: &Tensor) -> Result<Vec<Tensor>> {
+    Ok(vec![asserted_converged(run(&EIGVALSH_UNCHECKED, [symmetric_part(a)?.into()], attrs!()))?])
+}
+
+fn decompose_svd(a: &Tensor) -> Result<Vec<Tensor>> {
+    let [left, values, right] = several(&SVD_UNCHECKED, &asserted_finite(a)?, attrs!())?;
+    let signs = column_signs(&left);
+    Ok(vec![left * &signs, asserted_converged(values)?, right * signs.t()])
+}
+
+fn decompose_svdvals(a: &Tensor) -> Result<Vec<Tensor>> {
+    Ok(vec![asserted_converged(run(&SVDVALS_UNCHECKED, [asserted_finite(a)?.into()], attrs!()))?])
+}
+
+fn decompose_qr(a: &Tensor, attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let [q, r] = several(&QR_UNCHECKED, &asserted_finite(a)?, attrs!(full_rank = false))?;
+    let diagonal = r.diagonal(0);
+    if attrs.bool("full_rank") {
+        let tolerance = 4.0 * a.shape()[a.rank() - 2] as f64 * f64::EPSILON;
+        assert_each(&diagonal.abs().le(a.norm(2.0, -2) * tolerance), &[], |k, _| {
+            format!("the matrix is not of full rank: column {k} depends on those before it")
+        })?;
+    }
+    let signs = signs(&diagonal).unsqueeze(-2);
+    Ok(vec![q * &signs, r * signs.t()])
+}

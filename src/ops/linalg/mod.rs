@@ -1,0 +1,8 @@
+//! Linear algebra on the last two axes. It is computed in f64, whatever the float dtype.
+
+pub(crate) mod determinants;
+pub(crate) mod factors;
+mod matrices;
+pub(crate) mod systems;
+
+pub use systems::Triangle;
