@@ -17,7 +17,8 @@ pub(crate) enum Addition {
     /// It is connected, with gradient zero.
     Zero,
     Dense(Tensor),
-    /// Adds to the total so far, if there is one, without building a tensor of the input's size.
+    /// Adds to the total so far, if there is one, without building a tensor of the input's size. It is given the
+    /// input's spec. The total for a half float is f32.
     Deferred(AddTo),
 }
 
@@ -35,21 +36,27 @@ impl Contribution {
     }
 
     pub(crate) fn window(values: Tensor, ranges: Attrs) -> Self {
-        Self::added(|total| try_run(&SLICE_ADD, [total.into(), values.into()], ranges))
+        Self::added(values, |total, values| try_run(&SLICE_ADD, [total.into(), values.into()], ranges))
     }
 
     /// `values` at the places that [`Tensor::take`] with these arguments reads, and zero elsewhere.
     pub fn rows(values: Tensor, indices: Tensor, axis: isize) -> Self {
-        Self::added(move |total| try_run(&TAKE_ADD, [total.into(), indices.into(), values.into()], attrs!(axis = axis)))
+        Self::added(values, move |total, values| {
+            try_run(&TAKE_ADD, [total.into(), indices.into(), values.into()], attrs!(axis = axis))
+        })
     }
 
     pub(crate) fn as_dense(&self) -> Option<&Tensor> {
         if let Addition::Dense(gradient) = &self.0 { Some(gradient) } else { None }
     }
 
-    /// Whatever `add` adds to the total, which it is given by value, and as zeros if there is none yet.
-    pub(crate) fn added(add: impl FnOnce(Tensor) -> Result<Tensor> + 'static) -> Self {
-        Self(Addition::Deferred(Box::new(|total, spec| add(total.unwrap_or_else(|| Tensor::repeated(0.0, spec))))))
+    /// `values`, wherever `add` puts them. It is given the total, or zeros if there is none yet, and `values` to match.
+    pub(crate) fn added(values: Tensor, add: impl FnOnce(Tensor, Tensor) -> Result<Tensor> + 'static) -> Self {
+        Self(Addition::Deferred(Box::new(|total, spec| match total {
+            Some(total) if total.dtype() != spec.dtype() => add(total, values.widened()),
+            Some(total) => add(total, values),
+            None => add(Tensor::repeated(0.0, spec), values),
+        })))
     }
 }
 

@@ -7,7 +7,8 @@ pub(super) fn register(rules: &mut Rules) {
     for (read, add) in [(&TAKE, &TAKE_ADD), (&GATHER, &SCATTER_ADD)] {
         rules.add(read, Saves::input(1), move |b| {
             let (g, indices, axis) = (b.take_upstream(), b.input(1).clone(), b.attrs().clone());
-            let dx = Contribution::added(move |total| try_run(add, [total.into(), indices.into(), g.into()], axis));
+            let dx =
+                Contribution::added(g, move |total, g| try_run(add, [total.into(), indices.into(), g.into()], axis));
             [dx, Contribution::NONE]
         });
         rules.add(add, [Saves::NOTHING, Saves::input(1)], move |b| {

@@ -33,12 +33,18 @@ fn contracted(mut equation: Equation, g: Tensor, other: Tensor, is_transposed: b
         let is_shared = |label| equation.left.contains(label) || equation.right.contains(label);
         if equation.output.iter().zip(spec.shape()).any(|(label, &size)| size != 1 && !is_shared(label)) {
             let gradient = equation.run(&g, &other, None)?.broadcast_to(spec.shape());
-            return Ok(total.into_iter().fold(gradient, |gradient, total| total + gradient));
+            return Ok(match total {
+                Some(total) => total + gradient.widened(),
+                None => gradient,
+            });
         }
         if is_transposed && total.is_none() {
             equation.output.swap(spec.rank() - 2, spec.rank() - 1);
             return Ok(equation.run(&g, &other, None)?.t());
         }
-        equation.run(&g, &other, total)
+        match total {
+            Some(total) if total.dtype() != spec.dtype() => Ok(total + equation.run(&g, &other, None)?.widened()),
+            total => equation.run(&g, &other, total),
+        }
     })))
 }

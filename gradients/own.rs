@@ -9,7 +9,7 @@ use super::{Backward, Contribution, Rules, Saves};
 use crate::eager::facts::{AxisMap, Identity};
 use crate::eager::{AttrType, Attrs, Op, attrs};
 use crate::error::{Error, Result, error};
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, TensorId};
 
 /// Returns as many of its first inputs as `outputs` says.
 pub(crate) static CUSTOM_GRADIENT: Op = Op::new(
@@ -38,6 +38,12 @@ const fn summary(name: &'static str) -> Op {
 pub(crate) trait OwnGradient: Any + Send + Sync {
     /// One contribution for each input.
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>>;
+
+    /// A source that was made within, and used there on the way to an output that is `reached`. A tape cannot see that
+    /// part of its gradient.
+    fn concealed(&self, _is_source: &dyn Fn(TensorId) -> bool, _reached: &[bool]) -> Option<TensorId> {
+        None
+    }
 
     /// Shows the tensors that it keeps, beyond the record's own.
     fn visit_saved(&self, _visit: &mut dyn FnMut(&Tensor)) {}

@@ -189,3 +189,51 @@ fn dropped_results_of_recompute_and_par_map_are_freed_under_a_live_tape() {
     assert_flat(3000, || drop(recompute(|| x.exp().sin().sum(..))));
     gradtape::with_thread_count(1, || assert_flat(3000, || drop(par_map([&x, &x], |x| x.exp().sum(..)))));
 }
+
+#[test]
+fn a_running_total_of_constants_keeps_no_history() {
+    let (tape, w) = (GradientTape::new(), Variable::new(Tensor::new(0.5)));
+    let cuts: [fn(Tensor) -> Tensor; 2] = [|loss| loss.stop_gradient(), |loss| loss.gt(0.0).cast(DType::F64)];
+    for cut in cuts {
+        let mut total = Tensor::new(0.0);
+        assert_flat(8000, || total = &total + cut((&w * 2.0).sin()));
+        assert!(tape.gradient_retained(&total, &w).unwrap_err().message().contains("is cut by"));
+    }
+    let far = (0..5000).fold(w.read().stop_gradient(), |x, _| x + 1.0);
+    assert!(tape.gradient(&far, &w).unwrap_err().message().contains("as by StopGradient"));
+}
+
+#[test]
+fn truncated_backpropagation_on_one_tape_does_not_slow_down() {
+    let (tape, w) = (GradientTape::new(), Variable::new(Tensor::new(0.5)));
+    let mut h = Tensor::new(1.0);
+    for _ in 0..1500 {
+        let before = h.stop_gradient();
+        h = (&before * &w).sin() + 1.0;
+        assert_eq!(tape.gradient_retained(&h, &w).unwrap(), (&before * &w).cos() * &before);
+    }
+    // Each pass looks through the records.
+    assert!(tape.records().len() < 2000, "{} records", tape.records().len());
+}
+
+#[test]
+fn derivatives_of_a_loop_over_rows_cost_only_the_rows() {
+    type Row = fn(&Tensor, usize) -> Tensor;
+    let rows: [Row; 3] = [
+        |x, i| x.at(i),
+        |x, i| x.take(Tensor::new([i as i64]), 0),
+        |x, i| x.gather(Tensor::full([1, 8], i as i64, DType::I64), 0),
+    ];
+    for row in rows {
+        let bytes = |count: usize| {
+            let x = Tensor::ones([count, 8], DType::F64);
+            let f = |x: &Tensor| (0..count).map(|i| row(x, i).square().sum(..)).sum::<Tensor>();
+            gradtape::testing::bytes_allocated(|| {
+                assert_eq!(hvp(&x, &x, f).unwrap(), x.full_like(2.0));
+                assert_eq!(jvp(&x, &x, |x| hvp(x, x, f)).unwrap().1, x.full_like(2.0));
+            })
+        };
+        let (few, many) = (bytes(25), bytes(100));
+        assert!(many < 5 * few, "{few} bytes became {many}");
+    }
+}

@@ -75,7 +75,12 @@ pub(crate) trait Observer: Any {
     /// For checkers: the device that was given the op that is running has left it to the built-in kernel.
     fn ran_on_host(&self) {}
 
-    /// For checkers.
+    /// Whether it is a checker that must be shown each derivative, which keeps sums from being made in place.
+    fn checks_derivatives(&self) -> bool {
+        false
+    }
+
+    /// For such checkers.
     fn observe_derivative(&self, _step: &Derivative) {}
 
     /// For checkers: a way to do the same work on another thread.

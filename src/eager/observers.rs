@@ -158,6 +158,11 @@ impl Audience {
         Self::current().filter(|audience| audience.checkers().next().is_some())
     }
 
+    /// The audience, if it has a checker that looks at derivatives.
+    pub(crate) fn with_guards() -> Option<Self> {
+        Self::current().filter(|audience| audience.checkers().any(Observer::checks_derivatives))
+    }
+
     #[inline]
     pub(crate) fn checkers(&self) -> impl Iterator<Item = &dyn Observer> {
         self.listening().take_while(|entry| entry.role == Role::Checker).map(|entry| &entry.observer)

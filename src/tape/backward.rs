@@ -8,19 +8,36 @@ use crate::error::{Result, error};
 use crate::gradients::{Addition, Backward, Contribution, ContributionList, GradientRegistry, Rule, Upstream};
 use crate::kernels::simd::prefetch;
 use crate::state::variable::READ_VARIABLE;
-use crate::tensor::{Spec, Tensor};
+use crate::tensor::{DType, Spec, Tensor};
 
 /// The gradient of one tensor, as far as it has been added up.
 #[derive(Clone, Default)]
 pub(super) struct Total {
     /// `None` is zero.
     pub(super) value: Option<Tensor>,
+    /// The tensor's dtype, while the value is a sum of half floats that is kept in f32.
+    narrow: Option<DType>,
     /// Whether anything has been added, if only a zero.
     pub(super) connected: bool,
     is_source: bool,
     leads_to_source: bool,
     /// The slot that is added to in place of this one.
     forwarded_to: Option<u32>,
+}
+
+impl Total {
+    /// `value` in the tensor's own dtype.
+    #[inline]
+    fn narrowed(&self, value: Option<Tensor>) -> Option<Tensor> {
+        match self.narrow {
+            Some(dtype) => value.map(|sum| sum.into_dtype(dtype)),
+            None => value,
+        }
+    }
+
+    fn so_far(&self) -> Option<Tensor> {
+        self.narrowed(self.value.clone())
+    }
 }
 
 pub(super) struct BackwardPass<'a> {
@@ -64,7 +81,7 @@ impl<'a> BackwardPass<'a> {
             }
         }
         // A pass within a gradient function is one of that function's inner steps, which are not checked.
-        let checkers = Audience::with_checkers().filter(|_| Stage::current().rule.is_none());
+        let checkers = Audience::with_guards().filter(|_| Stage::current().rule.is_none());
         Self { registry, totals, declined: None, checkers, upstream: Vec::new() }
     }
 
@@ -85,6 +102,10 @@ impl<'a> BackwardPass<'a> {
                 self.step(op, record, &mut contributions)?;
             }
             records.truncate(records.len() - 1);
+        }
+        let _in_place = Stage { follows_inputs: true, ..Stage::current() }.enter();
+        for total in self.totals.iter_mut().filter(|total| total.narrow.is_some()) {
+            (total.value, total.narrow) = (total.so_far(), None);
         }
         Ok(())
     }
@@ -114,7 +135,7 @@ impl<'a> BackwardPass<'a> {
             let total = &mut self.totals[output.slot as usize];
             let value = if total.is_source { total.value.clone() } else { total.value.take() };
             all_zero &= value.is_none();
-            self.upstream.push(Upstream::new(value));
+            self.upstream.push(Upstream::new(total.narrowed(value)));
         }
         if all_zero {
             contributions.extend(inputs.iter().map(|_| Contribution::ZERO));
@@ -158,7 +179,7 @@ impl<'a> BackwardPass<'a> {
 
     #[cold]
     fn upstream_of(&self, record: &Record) -> Vec<Option<Tensor>> {
-        record.outputs().iter().map(|output| self.total(output.slot).value.clone()).collect()
+        record.outputs().iter().map(|output| self.total(output.slot).so_far()).collect()
     }
 
     /// Adds to the gradient of one input, and shows the checkers the sum.
@@ -173,9 +194,9 @@ impl<'a> BackwardPass<'a> {
     ) -> Result<()> {
         let input = &record.inputs()[index];
         let slot = self.total(input.slot).forwarded_to.unwrap_or(input.slot);
-        let before = self.total(slot).value.clone();
+        let before = self.total(slot).so_far();
         self.add(slot, &input.held.header().spec, addition)?;
-        let Some(result) = &self.total(slot).value else { return Ok(()) };
+        let Some(result) = &self.total(slot).so_far() else { return Ok(()) };
 
         let mut operands = Vec::new();
         for (role, edges) in [("input", record.inputs()), ("output", record.outputs())] {
@@ -195,9 +216,20 @@ impl<'a> BackwardPass<'a> {
         let total = &mut self.totals[slot as usize];
         total.connected = true;
         let checked = |it: Tensor| if it.spec().matches(spec) { Ok(it) } else { Err(mismatch(spec, it.spec())) };
+        let is_half = spec.dtype() != spec.dtype().widened();
         total.value = match (total.value.take(), addition) {
             (sum, Addition::Absent | Addition::Zero) => sum,
             (None, Addition::Dense(gradient)) => Some(checked(gradient)?),
+            // In a half float, a sum stops growing after a few hundred equal terms.
+            (Some(sum), addition) if is_half => {
+                let sum = sum.into_dtype(spec.dtype().widened());
+                total.narrow = Some(spec.dtype());
+                Some(match addition {
+                    Addition::Deferred(add) => add(Some(sum), spec)?,
+                    Addition::Dense(gradient) => sum + checked(gradient)?.widened(),
+                    Addition::Absent | Addition::Zero => sum,
+                })
+            }
             (Some(sum), Addition::Dense(gradient)) => Some(sum + checked(gradient)?),
             (sum, Addition::Deferred(add)) => Some(checked(add(sum, spec)?)?),
         };

@@ -3,7 +3,6 @@
 use hashbrown::HashMap;
 
 use super::graph::{Kind, Record};
-use super::recompute::is_used_within;
 use super::slots::NO_SLOT;
 use super::sources::{Source, Unconnected};
 use crate::eager::{Line, Op};
@@ -19,6 +18,8 @@ pub(super) struct Request<'a> {
     pub(super) records: &'a [Record],
     pub(super) slot_count: usize,
     pub(super) registry: &'a GradientRegistry,
+    /// A cut on a path that the tape no longer knows in full.
+    pub(super) forgotten_cut: Option<(&'static Op, Line)>,
     /// The slots of the targets that have one.
     pub(super) targets: &'a [u32],
     pub(super) sources: &'a [Source],
@@ -28,13 +29,14 @@ pub(super) struct Request<'a> {
 
 impl Request<'_> {
     /// Fails if a gradient would be partial, or if a source that must have one has no path to the targets.
-    pub(super) fn check(&self) -> Result<()> {
+    /// Otherwise it says which slots a gradient can reach.
+    pub(super) fn check(&self) -> Result<Vec<bool>> {
         let reached = self.walk_back_from_targets()?;
         let mut missing = (0..self.sources.len()).filter(|&index| {
             let connected = self.source_slots[index].is_some_and(|slot| reached[slot as usize]);
             !connected && self.sources[index].unconnected == Unconnected::Error
         });
-        let Some(first) = missing.next() else { return Ok(()) };
+        let Some(first) = missing.next() else { return Ok(reached) };
         let others: Vec<_> = missing.map(|index| self.sources[index].label(index)).collect();
         let others =
             if others.is_empty() { String::new() } else { format!(" Also without one: {}.", others.join(", ")) };
@@ -50,15 +52,15 @@ impl Request<'_> {
         let mut takers = HashMap::new();
         self.targets.iter().for_each(|&slot| reached[slot as usize] = true);
         for record in self.records.iter().rev() {
-            let on_the_way = record.outputs().iter().any(|output| output.tracked && reached[output.slot as usize]);
+            let on_the_way = record.is_on_the_way(&reached);
             match record.kind {
                 Kind::Foreign if on_the_way => return Err(computed_elsewhere(record, self.where_it_joins(record))),
                 Kind::Op(op) if on_the_way => {
-                    if *op == RECOMPUTE {
-                        let mut hidden = (0..record.outputs().len()).filter(|&i| is_used_within(&record.attrs, i));
-                        if let Some(source) = hidden.find_map(|i| source_of(&record.outputs()[i])) {
-                            return Err(used_within_recompute(&self.sources[source].label(source), record.line));
-                        }
+                    if [&RECOMPUTE, &PAR_MAP].contains(&op)
+                        && let Some(id) = record.concealed(&|id| source_at.contains_key(&id), &reached)
+                    {
+                        let source = source_at[&id];
+                        return Err(used_within(&self.sources[source].label(source), op, record.line));
                     }
                     for input in record.inputs() {
                         if input.tracked {
@@ -117,7 +119,13 @@ impl Request<'_> {
                     let reason = self.registry.reason_for_none(op).unwrap_or("its result is not a float");
                     format!("its path to the targets is cut by {op:?}, at {line}, which has no gradient ({reason})")
                 }
-                _ => "it is watched, but used by no op that leads to the targets; `watch` must come before use".into(),
+                _ => {
+                    let unused = "it is watched, but used by no op that leads to the targets";
+                    match self.forgotten_cut {
+                        Some((op, line)) => format!("{unused}, unless its path is cut, as by {op:?}, at {line}"),
+                        None => format!("{unused}; `watch` must come before use"),
+                    }
+                }
             };
         }
         let was_read = |record: &Record| record.inputs().first().is_some_and(|it| it.held.header().id == source.id());
@@ -170,11 +178,12 @@ fn no_gradient(source: &Source, index: usize, why: &str) -> Error {
     )
 }
 
-fn used_within_recompute(label: &str, line: Line) -> Error {
+fn used_within(label: &str, op: &Op, line: Line) -> Error {
+    let name = if *op == RECOMPUTE { "recompute" } else { "par_map" };
     error!(
         FailedPrecondition,
-        "the gradient for {label} would be incomplete: it was both made and used within `recompute`, at {line}. \
-         End one `recompute` where it is made, and start another"
+        "the gradient for {label} would be incomplete: it was both made and used within `{name}`, at {line}. \
+         End one `{name}` where it is made, and start another"
     )
 }
 

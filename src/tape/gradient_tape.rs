@@ -200,10 +200,11 @@ impl GradientTape {
         };
         let source_slots: Vec<_> = sources.iter().map(tracked_slot).collect();
         let slot_count = graph.slots.len();
-        Request {
+        let reached = Request {
             records: &graph.records,
             slot_count,
             registry,
+            forgotten_cut: graph.forgotten_cut,
             targets: &target_slots,
             sources,
             source_slots: &source_slots,
@@ -211,7 +212,10 @@ impl GradientTape {
         .check()?;
 
         // The pass works on records of its own, since a tape that is kept goes on recording meanwhile.
-        let mut records = if retain { graph.records.clone() } else { std::mem::take(&mut graph.records) };
+        let mut records = match retain {
+            true => graph.records.iter().filter(|record| record.is_on_the_way(&reached)).cloned().collect(),
+            false => std::mem::take(&mut graph.records),
+        };
         drop(graph);
         let mut pass = BackwardPass::new(&mut records, slot_count, source_slots.iter().flatten().copied(), registry);
         for (slot, (seed, target)) in target_slots.into_iter().zip(seeds) {

@@ -55,14 +55,18 @@ impl Gradients {
 /// Gradients for the same variable add up, so chaining two sets and collecting them gives their sum.
 impl FromIterator<(String, Variable, Tensor)> for Gradients {
     fn from_iter<I: IntoIterator<Item = (String, Variable, Tensor)>>(entries: I) -> Self {
-        let mut all = Self::default();
+        let (mut all, mut dtypes) = (Self::default(), Vec::new());
         for (name, variable, gradient) in entries {
             let position = *all.positions.entry(variable.id()).or_insert(all.entries.len());
-            match all.entries.get_mut(position) {
-                Some(entry) => entry.2 += gradient,
-                None => all.entries.push((name, variable, gradient)),
+            if let Some((_, _, sum)) = all.entries.get_mut(position) {
+                *sum = sum.widened();
+                *sum += gradient.widened();
+            } else {
+                dtypes.push(gradient.dtype());
+                all.entries.push((name, variable, gradient));
             }
         }
+        all.tensors_mut().zip(dtypes).for_each(|(sum, dtype)| *sum = sum.clone().into_dtype(dtype));
         all
     }
 }

@@ -11,10 +11,13 @@ use crate::gradients::own::{OwnGradient, PAR_MAP};
 use crate::gradients::{Edge, Held, Rule, Saves};
 use crate::kernels::simd::prefetch;
 use crate::state::variable::{READ_VARIABLE, VariableCell};
-use crate::tensor::{Header, Tensor, thread_number};
+use crate::tensor::{Header, Tensor, TensorId, thread_number};
 
 /// A tape that holds less than this is not swept.
 const FIRST_SWEEP_BYTES: usize = 256 << 10;
+/// How many records a sweep keeps only to explain a missing gradient. Without a limit, a running total of constants
+/// would keep the history of each.
+const MOST_EXPLAINING: usize = 512;
 /// A long tape outgrows the caches, so each pass fetches what it will need after this many records.
 pub(super) const RECORDS_AHEAD: usize = 8;
 
@@ -56,6 +59,19 @@ impl Record {
         &self.edges[self.input_count as usize..]
     }
 
+    /// Whether a gradient can reach it, if it can reach the slots that are marked.
+    #[inline]
+    pub(super) fn is_on_the_way(&self, reached: &[bool]) -> bool {
+        self.outputs().iter().any(|output| output.tracked && reached[output.slot as usize])
+    }
+
+    /// A source that the ops which it stands for made, and used on the way to a slot that is `reached`.
+    pub(super) fn concealed(&self, is_source: &dyn Fn(TensorId) -> bool, reached: &[bool]) -> Option<TensorId> {
+        let own = <dyn OwnGradient>::of(&self.attrs)?;
+        let reached: Vec<_> = self.outputs().iter().map(|it| it.tracked && reached[it.slot as usize]).collect();
+        own.concealed(is_source, &reached)
+    }
+
     /// Counts a view as if it were dense: this only decides when to sweep.
     #[inline]
     fn weight(&self) -> usize {
@@ -78,12 +94,23 @@ pub(super) struct Graph {
     watches_variables: bool,
     pub(super) weight: usize,
     next_sweep: usize,
+    /// A cut on a path of which some records were dropped for want of room.
+    pub(super) forgotten_cut: Option<(&'static Op, Line)>,
 }
 
 impl Graph {
     pub(super) fn new(epoch: u64, watches_variables: bool) -> Self {
         let (records, slots, found) = Default::default();
-        Self { records, slots, found, epoch, watches_variables, weight: 0, next_sweep: FIRST_SWEEP_BYTES }
+        Self {
+            records,
+            slots,
+            found,
+            epoch,
+            watches_variables,
+            weight: 0,
+            next_sweep: FIRST_SWEEP_BYTES,
+            forgotten_cut: None,
+        }
     }
 
     /// Moves everything out, and leaves the graph as new.
@@ -196,11 +223,13 @@ impl Graph {
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         enum Need {
             None,
+            /// It would explain a missing gradient, but there is no room.
+            Forgotten,
             Diagnosis,
             Gradient,
         }
         let mut needs = vec![Need::None; self.slots.len()];
-        let mut any_dropped = false;
+        let (mut any_dropped, mut explaining, mut newest_cut) = (false, 0, None);
         for record in self.records.iter_mut().rev() {
             let need_of = |output: &Edge| match &output.held {
                 _ if needs[output.slot as usize] == Need::Gradient => Need::Gradient,
@@ -208,11 +237,25 @@ impl Graph {
                 Held::Identity(identity) if identity.is_alive() => Need::Gradient,
                 _ => needs[output.slot as usize],
             };
-            let need = record.outputs().iter().map(need_of).max().unwrap_or(Need::None);
+            let mut need = record.outputs().iter().map(need_of).max().unwrap_or(Need::None);
+            if need != Need::None
+                && let Kind::Note(op) = record.kind
+                && record.inputs().iter().any(|input| input.tracked)
+            {
+                newest_cut = newest_cut.or(Some((op, record.line)));
+            }
+            explaining += usize::from(need == Need::Diagnosis);
+            if need == Need::Diagnosis && explaining > MOST_EXPLAINING {
+                need = Need::Forgotten;
+            }
             if need != Need::Gradient {
                 self.weight = self.weight.saturating_sub(record.weight());
             }
-            if need == Need::None {
+            let passed_on = if matches!(record.kind, Kind::Op(_)) { need } else { need.min(Need::Diagnosis) };
+            for input in record.inputs().iter().filter(|input| input.slot != NO_SLOT) {
+                needs[input.slot as usize] = needs[input.slot as usize].max(passed_on);
+            }
+            if need < Need::Diagnosis {
                 record.outputs().iter().for_each(|output| self.slots.remove(output.slot));
                 (record.edges, record.attrs, any_dropped) = (SmallVec::new(), Attrs::new(), true);
                 continue;
@@ -226,13 +269,17 @@ impl Graph {
                     }
                 }
             }
-            let passed_on = if matches!(record.kind, Kind::Op(_)) { need } else { Need::Diagnosis };
-            for input in record.inputs().iter().filter(|input| input.slot != NO_SLOT) {
-                needs[input.slot as usize] = needs[input.slot as usize].max(passed_on);
-            }
         }
         if any_dropped {
             self.records.retain(|record| !record.edges.is_empty());
+        }
+        if explaining > MOST_EXPLAINING {
+            self.forgotten_cut = newest_cut.or(self.forgotten_cut);
+            for edge in self.records.iter_mut().flat_map(|record| &mut record.edges) {
+                if edge.slot != NO_SLOT && self.slots.is_free(edge.slot) {
+                    (edge.slot, edge.tracked) = (NO_SLOT, false);
+                }
+            }
         }
         self.next_sweep = self.weight.saturating_mul(2).max(FIRST_SWEEP_BYTES);
     }

@@ -146,6 +146,10 @@ impl Observer for Inspector {
         }))
     }
 
+    fn checks_derivatives(&self) -> bool {
+        true
+    }
+
     fn observe_derivative(&self, step: &Derivative) {
         let Derivative { op, line, pass, index, result, operands, .. } = *step;
         let Some(found) = self.fault.get().is_none().then(|| non_finite(result)).flatten() else { return };

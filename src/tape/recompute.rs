@@ -126,7 +126,15 @@ impl Lister {
         inputs.retain(|&(number, _)| uses[number] > 0);
         let (input_numbers, inputs): (_, Vec<_>) = inputs.into_iter().map(|(n, x)| (n, Input::Owned(x))).unzip();
 
-        let program = Program { steps, inputs: input_numbers, outputs: output_numbers, uses, modes: Modes::current() };
+        let output_ids = outputs.iter().map(Tensor::id).collect();
+        let program = Program {
+            steps,
+            inputs: input_numbers,
+            outputs: output_numbers,
+            output_ids,
+            uses,
+            modes: Modes::current(),
+        };
         let attrs = &<dyn OwnGradient>::attrs(program);
         let event = Event { op: &RECOMPUTE, inputs: &inputs, attrs, outputs: &outputs, line: self.line };
         self.tapes.entries().for_each(|tape| tape.observer.observe(&event).expect("recording does not fail"));
@@ -173,6 +181,7 @@ struct Program {
     steps: Vec<Step>,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
+    output_ids: Vec<TensorId>,
     /// By value, when every output is wanted.
     uses: Vec<u32>,
     modes: Modes,
@@ -223,9 +232,19 @@ impl OwnGradient for Program {
         let mut gradients = tape.gradient(targets, OrNone(&sources))?.into_iter();
         Ok((0..b.input_count()).map(|index| b.if_wanted(index, || gradients.next().flatten()).into()).collect())
     }
-}
 
-/// Whether a `Recompute` record's output was also used within it, where a tape cannot see its gradient.
-pub(super) fn is_used_within(attrs: &Attrs, output: usize) -> bool {
-    <dyn OwnGradient>::find::<Program>(attrs).is_some_and(|program| program.uses[program.outputs[output]] > 1)
+    fn concealed(&self, is_source: &dyn Fn(TensorId) -> bool, reached: &[bool]) -> Option<TensorId> {
+        if !self.output_ids.iter().any(|&id| is_source(id)) {
+            return None;
+        }
+        let wanted = self.outputs.iter().zip(reached).filter(|it| *it.1).map(|it| *it.0);
+        let (_, uses) = plan(&self.steps, self.uses.len(), wanted);
+        let is_used = |&index: &usize| uses[self.outputs[index]] > u32::from(reached[index]);
+        let within = |step: &Step| {
+            let reached: Vec<_> = step.outputs.clone().map(|number| uses[number] > 0).collect();
+            <dyn OwnGradient>::of(&step.attrs)?.concealed(is_source, &reached)
+        };
+        let mut used = (0..self.outputs.len()).filter(is_used).map(|index| self.output_ids[index]);
+        used.find(|&id| is_source(id)).or_else(|| self.steps.iter().find_map(within))
+    }
 }

@@ -57,6 +57,10 @@ impl Slots {
         slot
     }
 
+    pub(super) fn is_free(&self, slot: u32) -> bool {
+        self.occupants[slot as usize].is_none()
+    }
+
     pub(super) fn track(&mut self, slot: u32) {
         if let Some((_, standing)) = &mut self.occupants[slot as usize] {
             *standing = Standing::Tracked;

@@ -6,6 +6,7 @@ mod custom_gradient;
 mod custom_ops;
 mod forward;
 mod guard;
+mod halves;
 mod inspect;
 mod missing;
 mod numerics;

@@ -112,3 +112,44 @@ fn the_guard_and_the_profiler_follow_the_items() {
     let rows = profiler.finish().rows();
     assert_eq!(rows.iter().find(|row| (row.op, row.pass) == ("Sqrt", "forward")).unwrap().kernels, 3);
 }
+
+#[test]
+fn a_result_that_its_item_also_used_is_refused_as_a_source() {
+    let pair = |w: &Tensor| {
+        let h = w * 2.0;
+        [&h * 3.0, h]
+    };
+    let nested: [&(dyn Fn(&Tensor) -> [Tensor; 2] + Sync); 3] =
+        [&pair, &|w| recompute(|| pair(w)), &|w| par_map([w, w], pair).remove(1)];
+    for item in nested {
+        let tape = GradientTape::new();
+        let w = watched(&tape, 1.0);
+        let [y, h] = par_map([&w, &w], item).remove(0);
+        assert_says(tape.gradient_retained(&(&h + &y), &h).unwrap_err(), &["within `par_map`", &line_above(1)]);
+        // What does not pass through that use is whole.
+        assert_eq!(tape.gradient_retained(&(&h * 5.0), &h).unwrap(), Tensor::new(5.0));
+        assert_eq!(tape.gradient(&(&h + &y), [&y, &w]).unwrap(), [Tensor::new(1.0), Tensor::new(8.0)]);
+    }
+}
+
+#[test]
+fn a_result_that_its_gradient_used_is_refused_at_second_order() {
+    let tape = GradientTape::new();
+    let w = watched(&tape, 1.0);
+    let h = par_map([&w, &w], Tensor::exp).remove(0);
+    let slope = tape.gradient_retained(&h, &w).unwrap();
+    assert_says(tape.gradient(&slope, OrZeros(&h)).unwrap_err(), &["within `par_map`"]);
+}
+
+#[test]
+fn a_tensor_that_is_returned_twice_or_as_it_came_is_still_one_tensor() {
+    let tape = GradientTape::new();
+    let w = watched(&tape, 1.0);
+    let [h, again, same] = par_map([&w, &w], |w| {
+        let h = w * 2.0;
+        [h.clone(), h, w.clone()]
+    })
+    .remove(0);
+    let gradients = tape.gradient(&(&h + again + &same + &w), [&h, &same]).unwrap();
+    assert_eq!(gradients, [Tensor::new(2.0), Tensor::new(6.0)]);
+}

@@ -12,7 +12,8 @@ use hashbrown::HashSet;
 use smallvec::SmallVec;
 
 use super::rules::Step;
-use super::table::{Table, Tangent, Use};
+use super::sums;
+use super::table::{Table, Tangent, Use, Value};
 use super::{Tangents, pair_with_tangents};
 use crate::eager::context::Stage;
 use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Role};
@@ -46,6 +47,8 @@ pub struct ForwardAccumulator(Registration<Accumulator>);
 // A rule that panics takes its op's outputs with it, so no tensor is left with half a tangent.
 impl UnwindSafe for ForwardAccumulator {}
 impl RefUnwindSafe for ForwardAccumulator {}
+
+type InputTangents = SmallVec<[Option<Tensor>; 4]>;
 
 struct Accumulator {
     table: RefCell<Table>,
@@ -134,9 +137,9 @@ impl Accumulator {
             self.table.borrow_mut().spoil_since(used_at, why);
         }
         let total = match before {
-            Tangent::Value(before) => Tangent::Value(before + tangent),
+            Tangent::Value(before) => Tangent::Value(Value::new(before.tensor + tangent)),
             unknown @ Tangent::Unknown(_) => unknown,
-            _ => Tangent::Value(tangent.clone()),
+            _ => Tangent::Value(Value::new(tangent.clone())),
         };
         self.table.borrow_mut().set(tensor, total, step);
         Ok(())
@@ -146,7 +149,7 @@ impl Accumulator {
         let tensor = &output.tensor;
         let known = self.table.borrow().get(tensor).map(|entry| (entry.tangent.clone(), entry.epoch));
         let why = match known {
-            Some((Tangent::Value(tangent), epoch)) => {
+            Some((Tangent::Value(Value { tensor: tangent, .. }), epoch)) => {
                 self.disown(&tangent, epoch);
                 return Ok(Some(tangent));
             }
@@ -193,7 +196,7 @@ impl Accumulator {
     }
 
     /// The tangents of an op's inputs, and what its outputs get if none has a value or one is unknown.
-    fn gather(&self, event: &Event) -> (SmallVec<[Option<Tensor>; 4]>, Tangent) {
+    fn gather(&self, event: &Event) -> (InputTangents, Tangent) {
         let (table, mut inherited) = (self.table.borrow(), Tangent::Constant);
         let rank = |tangent: &Tangent| match tangent {
             Tangent::Value(_) | Tangent::Constant | Tangent::ReadOf(_) => 0,
@@ -203,7 +206,7 @@ impl Accumulator {
         };
         let values = event.inputs.iter().map(|input| {
             match table.get(input).map(|entry| &entry.tangent) {
-                Some(Tangent::Value(value)) => return Some(value.clone()),
+                Some(Tangent::Value(value)) => return Some(value.tensor.clone()),
                 Some(other) if rank(other) > rank(&inherited) => inherited = other.clone(),
                 None | Some(Tangent::Constant) if self.is_foreign(input.header()) => {
                     let joins = format!("joins at {}", event.line);
@@ -217,18 +220,27 @@ impl Accumulator {
     }
 
     /// Runs the op's rule. Tapes and older accumulators hear of that, and so can differentiate the result.
-    fn push_forward(&self, event: &Event, tangents: &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>> {
-        let Event { op, attrs, line, .. } = *event;
+    fn push_forward(&self, event: &Event, mut tangents: InputTangents) -> Result<Vec<Option<Value>>> {
+        let (&Event { op, attrs, line, .. }, guards) = (event, Audience::with_guards());
         let results = {
             let _newer = observers::hide(|other| other.role == Role::Accumulator && other.epoch > self.epoch);
             let _differentiating = Stage::of_rule(op, Pass::Tangent, line).enter();
-            Step { event, tangents, registry: &self.registry }.output_tangents()?
+            let rule = |event: &Event, tangents: &[Option<Tensor>]| {
+                Step { event, tangents, registry: &self.registry }.output_tangents()
+            };
+            if guards.is_none() && sums::updates_in_place(op) {
+                vec![Some(sums::updated(&self.table, event, &mut tangents)?)]
+            } else if sums::works_in_f32(&self.table, event) {
+                sums::in_f32(&self.table, event, &tangents, &rule)?
+            } else {
+                rule(event, &tangents)?.into_iter().map(|tangent| tangent.map(Value::new)).collect()
+            }
         };
-        if let Some(audience) = Audience::with_checkers() {
+        if let Some(audience) = guards {
             let inputs = event.inputs.iter().enumerate().map(|(i, x)| ("input", i, &**x));
             let given = tangents.iter().enumerate().filter_map(|(i, t)| Some(("tangent of input", i, t.as_ref()?)));
             let operands = &inputs.chain(given).collect::<Vec<_>>();
-            for (index, result) in results.iter().enumerate().filter_map(|(i, t)| Some((i, t.as_ref()?))) {
+            for (index, result) in results.iter().enumerate().filter_map(|(i, t)| Some((i, &t.as_ref()?.tensor))) {
                 let step = Derivative { op, attrs, line, pass: Pass::Tangent, index, result, operands };
                 audience.checkers().for_each(|checker| checker.observe_derivative(&step));
             }
@@ -238,7 +250,10 @@ impl Accumulator {
 }
 
 impl Observer for Accumulator {
-    fn needs_input(&self, _: &'static Op, inputs: &[Input], _: usize) -> bool {
+    fn needs_input(&self, op: &'static Op, inputs: &[Input], index: usize) -> bool {
+        if index == 0 && sums::updates_in_place(op) && Audience::with_guards().is_none() {
+            return false;
+        }
         let table = self.table.borrow();
         inputs.iter().any(|x| table.get(x).is_some_and(|entry| matches!(entry.tangent, Tangent::Value(_))))
     }
@@ -270,7 +285,7 @@ impl Observer for Accumulator {
                 self.table.borrow_mut().note_use(input, Use { op, line, step });
             }
             if any_value && !matches!(inherited, Tangent::Unknown(_)) {
-                (results, inherited) = match self.push_forward(event, &tangents) {
+                (results, inherited) = match self.push_forward(event, tangents) {
                     Ok(results) if results.is_empty() => (results, Tangent::PastCut(op, line)),
                     Ok(results) => (results, Tangent::Zero),
                     Err(error) => (Vec::new(), Tangent::Unknown(Rc::new(error))),

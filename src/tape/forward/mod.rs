@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod rules;
+mod sums;
 mod table;
 mod tangents;
 mod transpose;

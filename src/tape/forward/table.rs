@@ -15,7 +15,7 @@ const LEAST_SWEEP: usize = 64;
 
 #[derive(Clone)]
 pub(super) enum Tangent {
-    Value(Tensor),
+    Value(Value),
     /// Connected to a watched tensor, with derivative zero.
     Zero,
     /// Descends from a watched tensor, but only through this op, which has no derivative.
@@ -26,6 +26,21 @@ pub(super) enum Tangent {
     Constant,
     /// Read from this variable while it was not watched.
     ReadOf(Tensor),
+}
+
+#[derive(Clone)]
+pub(super) struct Value {
+    pub(super) tensor: Tensor,
+    /// For a half float, the same before it was rounded.
+    pub(super) unrounded: Option<Tensor>,
+    /// Whether it was made in the memory of an earlier tangent.
+    pub(super) is_reused: bool,
+}
+
+impl Value {
+    pub(super) fn new(tensor: Tensor) -> Self {
+        Self { tensor, unrounded: None, is_reused: false }
+    }
 }
 
 /// An op that took a tensor and gave tangents.
@@ -59,13 +74,27 @@ impl Table {
         self.entries.get(&tensor.id())
     }
 
+    pub(super) fn unrounded(&self, tensor: &Tensor) -> Option<Tensor> {
+        match &self.get(tensor)?.tangent {
+            Tangent::Value(value) => value.unrounded.clone(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn remove(&mut self, tensor: &Tensor) {
+        self.entries.remove(&tensor.id());
+    }
+
     pub(super) fn has_tangent(&self, id: TensorId) -> bool {
         let tangent = self.entries.get(&id).map(|entry| &entry.tangent);
         matches!(tangent, Some(Tangent::Value(_) | Tangent::Zero | Tangent::Unknown(_)))
     }
 
     pub(super) fn set(&mut self, tensor: &Tensor, tangent: Tangent, step: u64) {
-        let bytes = if let Tangent::Value(value) = &tangent { value.numel() * value.dtype().size() } else { 0 };
+        let bytes = match &tangent {
+            Tangent::Value(Value { tensor, is_reused: false, .. }) => tensor.numel() * tensor.dtype().size(),
+            _ => 0,
+        };
         self.added = self.added.saturating_add(1 + bytes / BYTES_PER_ENTRY);
         let entry = Entry { identity: tensor.identity(), tangent, first_use: None, step, epoch: current_epoch() };
         self.entries.insert(tensor.id(), entry);

@@ -13,12 +13,14 @@ use crate::gradients::own::{OwnGradient, PAR_MAP};
 use crate::gradients::{Backward, Contribution, GradientRegistry};
 use crate::tape::backward::BackwardPass;
 use crate::tape::graph::Record;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, TensorId};
 
 /// One call of `par_map`.
 pub(super) struct Recorded {
     pub(super) items: Vec<Item>,
     pub(super) inputs: Vec<Tensor>,
+    /// Where each result that an item recorded came from.
+    pub(super) returned: Vec<(TensorId, Place)>,
     pub(super) registry: Arc<GradientRegistry>,
     pub(super) line: Line,
     /// The epochs of the tapes that recorded the call, and know only its results.
@@ -43,8 +45,9 @@ impl Recorded {
         tapes: impl Iterator<Item = &'a Entry<dyn Observer>>,
         outputs: &[Tensor],
         places: Vec<Option<Place>>,
+        reveals: bool,
     ) {
-        let attrs = &<dyn OwnGradient>::attrs(Pullback { recorded: self.clone(), places });
+        let attrs = &<dyn OwnGradient>::attrs(Pullback { recorded: self.clone(), places, reveals });
         let inputs: Vec<_> = self.inputs.iter().map(Input::from).collect();
         let event = Event { op: &PAR_MAP, inputs: &inputs, attrs, outputs, line: self.line };
         tapes.for_each(|tape| tape.observer.observe(&event).expect("recording does not fail"));
@@ -66,11 +69,27 @@ impl Recorded {
                 }
             }
         }
-        self.tell(tapes.entries(), &values, places);
+        self.tell(tapes.entries(), &values, places, true);
     }
 }
 
 impl Item {
+    /// Whether a gradient could pass from any of `outputs` to `slot`.
+    fn leads_to(&self, slot: u32, outputs: impl Iterator<Item = u32>) -> bool {
+        let (mut reached, records) = (vec![false; self.slot_count], lock(&self.records));
+        outputs.for_each(|output| reached[output as usize] = true);
+        for record in records.iter().rev() {
+            if let Some(made) = record.outputs().iter().find(|output| output.slot == slot) {
+                let made = made.held.header().id;
+                return reached[slot as usize] || record.concealed(&|id| id == made, &reached).is_some();
+            }
+            if record.is_on_the_way(&reached) {
+                record.inputs().iter().filter(|it| it.tracked).for_each(|input| reached[input.slot as usize] = true);
+            }
+        }
+        false
+    }
+
     /// The gradient of each leaf, or `None` where there is no path or it is not wanted.
     fn backward(&self, seeds: Vec<(u32, Tensor)>, job: &Job) -> Result<Vec<Option<Tensor>>> {
         if seeds.is_empty() {
@@ -103,6 +122,8 @@ struct Pullback {
     recorded: Arc<Recorded>,
     /// By output.
     places: Vec<Option<Place>>,
+    /// Whether the outputs are values that the items saved, and not their results.
+    reveals: bool,
 }
 
 impl OwnGradient for Pullback {
@@ -124,10 +145,28 @@ impl OwnGradient for Pullback {
         let mut totals = vec![None::<Tensor>; b.input_count()];
         for (item, gradients) in recorded.items.iter().zip(gradients) {
             for (&(position, _), gradient) in item.leaves.iter().zip(gradients?) {
-                totals[position] = totals[position].take().into_iter().chain(gradient).reduce(|sum, term| sum + term);
+                totals[position] = match (totals[position].take(), gradient) {
+                    (Some(sum), Some(term)) => Some(sum.into_dtype(term.dtype().widened()) + term.widened()),
+                    (sum, term) => sum.or(term),
+                };
             }
         }
-        Ok(totals.into_iter().map(Into::into).collect())
+        let narrowed = |(sum, input): (Option<Tensor>, &Tensor)| sum.map(|sum| sum.into_dtype(input.dtype())).into();
+        Ok(totals.into_iter().zip(&recorded.inputs).map(narrowed).collect())
+    }
+
+    fn concealed(&self, is_source: &dyn Fn(TensorId) -> bool, reached: &[bool]) -> Option<TensorId> {
+        let mut sources = self.recorded.returned.iter().filter(|result| is_source(result.0)).peekable();
+        sources.peek()?;
+        let mut ends = vec![Vec::new(); self.recorded.items.len()];
+        let places = self.places.iter().zip(reached).filter_map(|(place, &reached)| place.filter(|_| reached));
+        places.for_each(|(item, slot)| ends[item].push(slot));
+        let is_used = |&&(_, (item, slot)): &&(TensorId, Place)| {
+            // A value that was revealed is the item's own, so a gradient that reaches it has passed the result by.
+            let others = ends[item].iter().copied().filter(|&end| end != slot || self.reveals);
+            self.recorded.items[item].leads_to(slot, others)
+        };
+        sources.find(is_used).map(|result| result.0)
     }
 
     fn visit_saved(&self, visit: &mut dyn FnMut(&Tensor)) {

@@ -9,7 +9,7 @@ use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use self::backward::{Item, Recorded};
 use self::record::{Finished, run_item};
@@ -117,10 +117,22 @@ impl Caller {
 
         let (mut outputs, mut places, mut items) = (Vec::new(), Vec::new(), Vec::new());
         let (mut inputs, mut positions) = (Vec::new(), HashMap::new());
+        let (mut made, mut aliases) = (Vec::new(), HashMap::new());
         for (index, Finished { results, captured, records, slot_count, weight }) in finished {
+            let taken: HashSet<_> = captured.iter().map(|(tensor, _)| tensor.id()).collect();
             for (result, slot) in results {
-                outputs.push(local_alias(&result, if observers::in_no_grad() { 0 } else { lineage(&result) }));
-                places.push(slot.map(|slot| (index, slot)));
+                // What was returned as it came, or twice, is still one tensor.
+                if taken.contains(&result.id()) {
+                    outputs.push(result);
+                    continue;
+                }
+                let alias = aliases.entry(result.id()).or_insert_with(|| {
+                    let alias = local_alias(&result, if observers::in_no_grad() { 0 } else { lineage(&result) });
+                    made.push(alias.clone());
+                    places.push(slot.map(|slot| (index, slot)));
+                    alias
+                });
+                outputs.push(alias.clone());
             }
             let mut leaves = Vec::new();
             for (tensor, slot) in captured {
@@ -134,8 +146,10 @@ impl Caller {
             items.push(Item { records: Mutex::new(records), slot_count, weight, leaves });
         }
         if let Some(registry) = self.registry.clone() {
-            let recorded = Arc::new(Recorded { items, inputs, registry, line, unaware: Mutex::new(epochs) });
-            recorded.tell(self.tapes(), &outputs, places);
+            let returned =
+                made.iter().zip(&places).filter_map(|(result, &place)| Some((result.id(), place?))).collect();
+            let recorded = Arc::new(Recorded { items, inputs, returned, registry, line, unaware: Mutex::new(epochs) });
+            recorded.tell(self.tapes(), &made, places, false);
         }
         outputs
     }
