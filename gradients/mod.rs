@@ -5,6 +5,7 @@
 mod backward;
 mod contribution;
 pub(crate) mod own;
+mod partial;
 mod pointwise;
 mod registry;
 mod saves;
@@ -38,6 +39,7 @@ pub use backward::Backward;
 pub(crate) use backward::{Edge, Held, Upstream};
 pub(crate) use contribution::{Addition, ContributionList};
 pub use contribution::{Contribution, Contributions};
+pub(crate) use partial::{Flag, Level, OnlyIf, Partial, Presence};
 pub use registry::{GradientRegistry, register_gradient, register_no_gradient};
 pub(crate) use registry::{Rule, Rules};
 pub use saves::Saves;
@@ -68,6 +70,4 @@ fn built_in(rules: &mut Rules) {
     unary::register(rules);
     validate::register(rules);
     views::register(rules);
-    // These run tapes of their own, so they live above the tape.
-    crate::function::control::register_gradients(rules);
 }

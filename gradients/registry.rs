@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
-use super::{Backward, ContributionList, Contributions, Saves};
+use super::{Backward, Contribution, ContributionList, Contributions, Saves};
 use crate::eager::Op;
 use crate::error::{OrPanic, Result, error};
 
@@ -106,7 +106,13 @@ impl GradientRegistry {
 
     #[inline]
     pub(crate) fn rule(&self, op: &Op) -> Option<&Rule> {
-        self.rules.get(op.index())?.as_deref()
+        /// The backward pass finds the function itself, in the op.
+        static COMPOSITE: LazyLock<Rule> =
+            LazyLock::new(|| Rule::new(&[Saves::INPUTS | Saves::OUTPUTS], |_| Vec::<Contribution>::new()));
+        match self.rules.get(op.index()) {
+            Some(Some(rule)) => Some(rule),
+            _ => op.composite().map(|_| &*COMPOSITE),
+        }
     }
 
     /// Takes every rule that `other` has.

@@ -1,11 +1,17 @@
 use super::{Rules, Saves};
+use crate::state::notes::{NOTE, RECALL};
 use crate::state::sampling;
 use crate::state::variable::*;
 use crate::state::{rng, updates};
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&READ_VARIABLE, Saves::NOTHING, |b| [b.take_upstream()]);
+    rules.add(&NEW_VARIABLE, Saves::NOTHING, |b| {
+        (0..b.input_count()).map(|i| (i == 1).then(|| b.upstream(0).clone())).collect::<Vec<_>>()
+    });
     rules.none(&[&ASSIGN, &ASSIGN_ADD, &ASSIGN_SUB, &ASSIGN_SLICE], "it changes a variable, and has no result");
+    rules.none(&[&NOTE], "its result is a position");
+    rules.add(&RECALL, Saves::NOTHING, |b| [None, Some(b.take_upstream())]);
     rules.none(updates::OPS, "it changes variables, and has no result");
     rules.none(rng::OPS, "its result is random");
     rules.none(sampling::OPS, "its result is a random choice");

@@ -38,6 +38,7 @@ static FAMILIES: &[&[&Op]] = &[
     ops::unary::OPS,
     ops::validate::OPS,
     ops::views::OPS,
+    state::notes::OPS,
     state::rng::OPS,
     state::sampling::OPS,
     state::updates::OPS,

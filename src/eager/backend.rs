@@ -38,6 +38,14 @@ pub(crate) trait Backend: Any + Send + Sync {
         None
     }
 
+    /// For a tracer, where one of its tensors keeps the flag that says whether it is present as a gradient.
+    fn flag_cell<'a>(&self, _tensor: &'a Tensor) -> Option<&'a std::sync::OnceLock<Tensor>> {
+        None
+    }
+
+    /// For a tracer: a tape or an accumulator starts to track this tensor.
+    fn note_watched(&self, _tensor: &Tensor, _line: Line) {}
+
     /// The full name of the device.
     fn device(&self) -> String;
 

@@ -106,7 +106,8 @@ pub(crate) fn run_inferred(
 ) -> Result<Vec<Tensor>> {
     let results = Call { op, inputs, attrs, outputs, line, audience: None }.run_kernel();
     let results = results.and_then(|results| as_inferred(results, outputs));
-    results.map_err(|error| of_call(op, inputs, error))
+    // An error within a branch or a loop reads as it does in eager code.
+    results.map_err(|error| if op.composite().is_some() { error } else { of_call(op, inputs, error) })
 }
 
 /// Marks the outputs as descending from whatever the inputs do. A tape uses the mark to notice work that was done on

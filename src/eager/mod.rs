@@ -25,7 +25,7 @@ pub use facts::{Batch, Forward};
 pub(crate) use family::define_ops;
 pub use observers::{Paused, no_grad};
 pub use op::Op;
-pub(crate) use op::{Decomposition, Effect, Line};
+pub(crate) use op::{Composite, Decomposition, Effect, Flow, Line};
 pub use primitive::{Comparison, Primitive, Reducer, Stencil};
 pub(crate) use scope::Scope;
 pub(crate) use snapshot::Snapshot;

@@ -31,11 +31,37 @@ pub(crate) enum Effect {
     /// It replaces the value of the variable that is its first input.
     Assigns,
     /// It changes some of the variables among its inputs, and decomposes into reads and assignments.
-    Updates,
+    Updates {
+        /// How many of its last inputs are plain tensors.
+        operands: usize,
+    },
     /// It fails for some values, and otherwise does nothing.
     Checks,
     /// Anything: it is code of the user's.
     Unknown,
+}
+
+/// The ways in which an op may use the functions that it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Flow {
+    Cond,
+    Scan,
+    While,
+    Sweeps,
+    Map,
+    /// It never runs its function, but has that function's derivatives.
+    Reenact,
+    Derivative,
+}
+
+/// What an op that holds functions says of itself.
+pub(crate) struct Composite {
+    pub(crate) flow: Flow,
+    /// The way to call it. Outside a trace its functions run op by op, in full view; within one it may have to keep
+    /// values for its derivatives.
+    pub(crate) call: fn(&'static Op, Vec<Tensor>, &Attrs, Line) -> Result<Vec<Tensor>>,
+    /// Its rules, in a type that tapes define.
+    pub(crate) derivatives: &'static (dyn std::any::Any + Sync),
 }
 
 /// One kind of operation: its type name, attributes, shape inference and kernel. Define it as a `static`.
@@ -65,6 +91,7 @@ pub struct Op {
     arity: RangeInclusive<usize>,
     attrs: &'static [(&'static str, AttrType)],
     effect: Effect,
+    composite: Option<&'static Composite>,
     pub(crate) facts: Facts,
     primitive: Option<AsPrimitive>,
     decomposition: Option<Decomposition>,
@@ -106,6 +133,7 @@ impl Op {
             arity,
             attrs: &[],
             effect: Effect::None,
+            composite: None,
             facts: Facts::UNKNOWN,
             primitive: None,
             decomposition: None,
@@ -139,6 +167,16 @@ impl Op {
     #[inline]
     pub(crate) fn effect(&self) -> Effect {
         self.effect
+    }
+
+    pub(crate) const fn holding_functions(mut self, composite: &'static Composite) -> Self {
+        self.composite = Some(composite);
+        self
+    }
+
+    #[inline]
+    pub(crate) fn composite(&self) -> Option<&'static Composite> {
+        self.composite
     }
 
     /// Says which primitive a call is. A call that is none, such as a sum of halves, goes by the decomposition.
@@ -255,6 +293,11 @@ impl Op {
     pub fn run(&'static self, inputs: &[&Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
         let line = std::panic::Location::caller();
         self.check_call(inputs.len(), attrs).map_err(|error| error.context(self.name))?;
+        if let Some(composite) = self.composite {
+            let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
+            self.output_specs(&specs, attrs).map_err(|error| error.context(self.name))?;
+            return (composite.call)(self, inputs.iter().copied().cloned().collect(), attrs, line);
+        }
         let mut inputs: Vec<_> = inputs.iter().map(|&input| Input::Borrowed(input)).collect();
         execute(self, &mut inputs, attrs, line)
     }

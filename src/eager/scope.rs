@@ -28,6 +28,14 @@ impl Scope {
         CONTEXT.with(|context| context.in_scope.get())
     }
 
+    /// Tells a tracer that a tape or an accumulator starts to track this tensor.
+    #[track_caller]
+    pub(crate) fn note_watched(tensor: &crate::tensor::Tensor) {
+        if let Some(backend) = Self::current() {
+            backend.note_watched(tensor, std::panic::Location::caller());
+        }
+    }
+
     pub(crate) fn current() -> Option<Arc<dyn Backend>> {
         Self::is_active().then(|| CONTEXT.with(|context| context.scopes.borrow().last()?.1.clone())).flatten()
     }

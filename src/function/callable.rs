@@ -6,17 +6,19 @@ use hashbrown::HashSet;
 
 use super::cache::Cache;
 use super::fusion::{self, Compiled};
-use super::graph::Graph;
-use super::tensors::{Returned, take_apart};
+use super::graph::{Graph, Node};
+use super::skeleton::take_apart;
+use super::tensors::Returned;
 use super::tracer::{self, Body, Captures, Frozen, lineage};
 use super::{inference, passes};
 use crate::device::Device;
 use crate::eager::backend::owner;
-use crate::eager::context::{Differentiated, Stage};
+use crate::eager::context::Stage;
 use crate::eager::observers::{self, Audience};
 use crate::eager::{Line, Op, Scope};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::state::Variable;
+use crate::state::notes::Keeping;
 use crate::tensor::{Spec, Tensor};
 
 /// A [`Graph`] that can be called: traced from a closure, built by hand, or loaded from a file. Clones are cheap.
@@ -33,6 +35,10 @@ struct Inner {
     variables: Vec<Variable>,
     /// Each op that it calls, at any depth, once.
     ops: Vec<&'static Op>,
+    has_effects: bool,
+    is_pure: bool,
+    /// For the body of a loop that a tape has heard of, what its derivatives run in its place.
+    replay: OnceLock<Function>,
     /// The constants and variables that a device holds, or may come to.
     residents: Vec<Tensor>,
     /// For a graph with open sizes, by the specs of the arguments.
@@ -74,8 +80,20 @@ impl Function {
                 }
             }
         }
-        let (specialised, plans) = Default::default();
-        Self(Arc::new(Inner { graph, frozen, variables, ops, residents, specialised, plans }))
+        let (specialised, plans, replay) = Default::default();
+        let (has_effects, is_pure) = (graph.has_effects(), graph.is_pure());
+        Self(Arc::new(Inner {
+            graph,
+            frozen,
+            variables,
+            ops,
+            has_effects,
+            is_pure,
+            replay,
+            residents,
+            specialised,
+            plans,
+        }))
     }
 
     /// Another graph that holds the same captures.
@@ -98,6 +116,11 @@ impl Function {
         let _own_lines = Stage::FORWARD.enter();
         let trace = tracer::trace(parameters, Captures::Kept, line, body)?;
         Ok((Self::new(trace.graph, trace.frozen), trace.variables))
+    }
+
+    /// For a closure of the crate's own, which captures nothing that could be tracked.
+    pub(super) fn of_body(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Self> {
+        Ok(Self::new(Self::from_body(parameters, line, body)?.0.graph().clone(), Vec::new()))
     }
 
     /// Runs the function.
@@ -163,23 +186,57 @@ impl Function {
         &self.0.ops
     }
 
-    fn stays_in_main_memory(&self) -> bool {
+    pub(super) fn has_effects(&self) -> bool {
+        self.0.has_effects
+    }
+
+    pub(super) fn is_pure(&self) -> bool {
+        self.0.is_pure
+    }
+
+    pub(super) fn frozen(&self) -> &[Frozen] {
+        &self.0.frozen
+    }
+
+    pub(super) fn replay(&self) -> Option<&Function> {
+        self.0.replay.get()
+    }
+
+    pub(super) fn replayed_by(self, replay: Function) -> Self {
+        self.0.replay.get_or_init(|| replay);
+        self
+    }
+
+    /// Whether a call on these tensors, here and now, would go straight to the kernels.
+    pub(super) fn runs_on_kernels(&self, arguments: &[Tensor]) -> bool {
+        let is_elsewhere =
+            Scope::is_active() || arguments.iter().chain(&self.0.residents).any(|it| owner(it).is_some());
+        !is_elsewhere && Audience::with_listeners().is_none() && self.stays_in_main_memory()
+    }
+
+    /// [`run`](Self::run) for the body of a loop that starts from these tensors, with its choices made once.
+    pub(super) fn runner(&self, start: &[Tensor]) -> Result<impl Fn(Vec<Tensor>) -> Result<Vec<Tensor>> + use<'_>> {
+        let plan = self.runs_on_kernels(start).then(|| self.plan(CPU)).transpose()?;
+        Ok(move |arguments: Vec<Tensor>| match &plan {
+            Some(plan) => plan.fused()?.run_kernels(arguments),
+            None => self.run(arguments),
+        })
+    }
+
+    /// Whether none of its ops moves a tensor to another device.
+    pub(super) fn stays_in_main_memory(&self) -> bool {
         !self.0.ops.iter().any(|op| op.facts.crossing.is_some())
     }
 
     /// Runs on arguments that are known to fit.
     pub(super) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let Inner { graph, frozen, variables, residents, .. } = &*self.0;
+        let (Inner { graph, frozen, variables, residents, .. }, _journals) = (&*self.0, Keeping::start());
         // `Some(None)` is a tracer.
         let device =
             Scope::current().or_else(|| arguments.iter().chain(residents).find_map(owner)).map(Device::of_backend);
         if Audience::with_listeners().is_some() || matches!(device, Some(None)) {
             tracer::answer_for(frozen)?;
-            return graph.evaluate(arguments, &mut |node, inputs| {
-                let _step = Differentiated::resume(node.step_of);
-                graph.gather_on_device(node, inputs)?;
-                node.as_called(|| node.replay(inputs))
-            });
+            return graph.replay(arguments);
         }
 
         let captured = frozen.iter().map(|(identity, _)| lineage(identity)).max().unwrap_or(0);
@@ -204,6 +261,14 @@ impl Function {
             result
         });
         Ok(stamped.collect())
+    }
+}
+
+impl Node {
+    /// The trace of its op's decomposition, for inputs of these specs.
+    pub(super) fn expansion(&self, inputs: Vec<Spec>) -> Result<Function> {
+        let decomposition = self.op.decomposition().ok_or_else(|| error!(Internal, "{self:?} has no decomposition"))?;
+        Function::of_body(inputs, self.line, &mut |inputs| decomposition(&inputs, &self.attrs))
     }
 }
 

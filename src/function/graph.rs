@@ -6,13 +6,11 @@ use smallvec::SmallVec;
 
 use super::Function;
 use super::inference::{self, OPEN};
-use super::local::NEW_VARIABLE;
 use crate::eager::context::Differentiated;
 use crate::eager::facts::CallSpec;
-use crate::eager::{Attrs, Line, Op, Primitive};
+use crate::eager::{Attrs, Effect, Flow, Line, Op, Primitive};
 use crate::error::{Result, ensure};
 use crate::state::Variable;
-use crate::state::variable::READ_VARIABLE;
 use crate::tensor::{DType, Spec, Tensor};
 
 /// A tensor within one [`Graph`]: a parameter, a constant, a variable's handle or the output of a node.
@@ -89,15 +87,39 @@ impl Node {
         self.attrs.iter().filter_map(|(name, _)| self.attrs.object(name))
     }
 
+    pub(crate) fn flow(&self) -> Option<Flow> {
+        self.op.composite().map(|composite| composite.flow)
+    }
+
+    /// The functions that it runs as control flow.
+    fn run_bodies(&self) -> impl Iterator<Item = &Function> {
+        self.flow().filter(|&flow| flow != Flow::Reenact).into_iter().flat_map(|_| self.bodies())
+    }
+
     /// Whether it must run even if nothing uses its outputs.
     pub(crate) fn has_effects(&self) -> bool {
-        let only_makes_a_value = [&READ_VARIABLE, &NEW_VARIABLE].contains(&self.op);
-        (self.op.is_stateful() && !only_makes_a_value) || self.bodies().any(|body| body.graph().has_effects())
+        match self.op.effect() {
+            Effect::None => self.run_bodies().any(Function::has_effects),
+            Effect::Reads | Effect::Creates => false,
+            Effect::Assigns | Effect::Updates { .. } | Effect::Checks | Effect::Unknown => true,
+        }
     }
 
     /// Whether it may be moved, merged with its like, or dropped.
     pub(crate) fn is_pure(&self) -> bool {
-        !self.op.is_stateful() && !self.has_effects()
+        !self.op.is_stateful() && self.run_bodies().all(Function::is_pure)
+    }
+
+    pub(crate) fn has_unknown_effects(&self) -> bool {
+        self.has_at_any_depth(Effect::Unknown)
+    }
+
+    pub(crate) fn makes_variables(&self) -> bool {
+        self.has_at_any_depth(Effect::Creates)
+    }
+
+    fn has_at_any_depth(&self, effect: Effect) -> bool {
+        self.op.effect() == effect || self.run_bodies().flat_map(Function::ops).any(|op| op.effect() == effect)
     }
 }
 
@@ -374,28 +396,20 @@ impl Graph {
         self.nodes.iter().any(|node| node.has_effects() && !self.is_on_local_variable(node))
     }
 
-    /// Whether a node reads or changes a variable that lasts for one call.
-    pub(crate) fn is_on_local_variable(&self, node: &Node) -> bool {
-        node.inputs.first().and_then(|&first| self.producer(first)).is_some_and(|maker| *maker.op == NEW_VARIABLE)
+    /// Whether its outputs depend on its arguments alone, and it has no effects.
+    pub(crate) fn is_pure(&self) -> bool {
+        self.nodes.iter().all(|node| node.is_pure() || self.is_on_local_variable(node))
     }
 
-    /// Drops the nodes and constants that no output or effect needs.
-    pub(crate) fn pruned(self) -> Result<Self> {
-        let mut needed = vec![false; self.specs.len()];
-        self.outputs.iter().for_each(|value| needed[value.index()] = true);
-        let mut kept = Vec::new();
-        for node in self.nodes.iter().rev() {
-            if node.outputs().any(|value| needed[value.index()]) || node.has_effects() {
-                node.inputs.iter().for_each(|value| needed[value.index()] = true);
-                kept.push(node);
-            }
-        }
-        let (mut graph, mut copy) = Copier::start(&self);
-        for node in kept.into_iter().rev() {
-            let inputs = copy.values(&mut graph, &node.inputs);
-            copy.node(&mut graph, node, &inputs)?;
-        }
-        Ok(copy.finish(graph))
+    /// Whether a node only makes, reads or changes variables that last for one call.
+    pub(crate) fn is_on_local_variable(&self, node: &Node) -> bool {
+        let handles = match node.op.effect() {
+            Effect::Creates => &[],
+            Effect::Reads | Effect::Assigns => &node.inputs[..1],
+            Effect::Updates { operands } => &node.inputs[..node.inputs.len() - operands],
+            Effect::None | Effect::Checks | Effect::Unknown => return false,
+        };
+        handles.iter().all(|&handle| self.producer(handle).is_some_and(|maker| maker.op.effect() == Effect::Creates))
     }
 }
 

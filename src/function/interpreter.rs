@@ -2,19 +2,30 @@
 
 use smallvec::SmallVec;
 
-use super::control;
 use super::graph::{Graph, Node, Origin};
 use crate::eager::backend::owner;
+use crate::eager::context::Differentiated;
 use crate::eager::{Input, execute, no_grad, run_inferred};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-type Step<'a> = &'a mut dyn FnMut(&Node, &mut [Input]) -> Result<Vec<Tensor>>;
+type RunNode<'a> = &'a mut dyn FnMut(&Node, &mut [Input]) -> Result<Vec<Tensor>>;
+/// Gives the outputs of a node, or `None` to let it run.
+type Replace<'a> = &'a mut dyn FnMut(&Node, &[Input]) -> Result<Option<Vec<Tensor>>>;
 
 impl Graph {
     /// Runs each op as the closure did, in full view of observers, devices and tracers.
     pub(super) fn replay(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.replay_with(arguments, &mut |_, _| Ok(None))
+    }
+
+    /// The same, except for the nodes that `replace` takes on itself.
+    pub(super) fn replay_with(&self, arguments: Vec<Tensor>, replace: Replace) -> Result<Vec<Tensor>> {
         self.evaluate(arguments, &mut |node, inputs| {
+            let _step = Differentiated::resume(node.step_of);
+            if let Some(outputs) = node.as_called(|| replace(node, inputs))? {
+                return Ok(outputs);
+            }
             self.gather_on_device(node, inputs)?;
             node.as_called(|| node.replay(inputs))
         })
@@ -23,7 +34,8 @@ impl Graph {
     /// Moves what the graph itself made to the device of the node's other inputs. It was made to stand beside them, but
     /// the trace could not know where its arguments would be.
     pub(super) fn gather_on_device(&self, node: &Node, inputs: &mut [Input]) -> Result<()> {
-        let Some(device) = inputs.iter().find_map(|input| owner(input)).filter(|_| !node.op.is_portable()) else {
+        let runs_in_one_place = || !node.op.is_portable() && node.bodies().all(|body| body.stays_in_main_memory());
+        let Some(device) = inputs.iter().find_map(|input| owner(input)).filter(|_| runs_in_one_place()) else {
             return Ok(());
         };
         for (input, value) in inputs.iter_mut().zip(&node.inputs) {
@@ -44,7 +56,7 @@ impl Graph {
         })
     }
 
-    pub(super) fn evaluate(&self, arguments: Vec<Tensor>, step: Step) -> Result<Vec<Tensor>> {
+    pub(super) fn evaluate(&self, arguments: Vec<Tensor>, step: RunNode) -> Result<Vec<Tensor>> {
         let constant =
             |origin: &Origin| if let Origin::Constant(tensor) = origin { Some(tensor.clone()) } else { None };
         let mut slots: Vec<_> = self.origins.iter().map(constant).collect();
@@ -75,9 +87,12 @@ impl Node {
     }
 
     pub(super) fn replay(&self, inputs: &mut [Input]) -> Result<Vec<Tensor>> {
-        if control::OPS.contains(&self.op) {
-            return control::apply(self.op, inputs.iter().map(|x| Tensor::clone(x)).collect(), &self.attrs, self.line);
-        }
-        execute(self.op, inputs, &self.attrs, self.line)
+        let Some(composite) = self.op.composite() else { return execute(self.op, inputs, &self.attrs, self.line) };
+        let inputs = inputs.iter_mut().map(|input| std::mem::replace(input, Tensor::absent().into()).into_owned());
+        (composite.call)(self.op, inputs.collect(), &self.attrs, self.line)
+    }
+
+    pub(super) fn replay_on(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.replay(&mut Vec::from_iter(inputs.into_iter().map(Input::Owned)))
     }
 }

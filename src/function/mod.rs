@@ -8,21 +8,26 @@
 //! | build, print, save or load a graph | [`Graph`], [`Function`] |
 //! | rewrite graphs before they run | [`Pass`], [`register_pass`] |
 
+mod access;
 mod cache;
 mod callable;
 pub(crate) mod control;
+mod definition;
 mod display;
 mod folding;
 mod fusion;
 mod graph;
 mod inference;
 mod interpreter;
-mod local;
 mod passes;
+mod prune;
+mod skeleton;
+mod spread;
 mod tensors;
 mod traced;
 mod tracer;
 mod vmap;
+mod wiring;
 
 pub use crate::eager::{Comparison, Primitive, Reducer, Stencil};
 pub use callable::Function;
@@ -39,8 +44,13 @@ pub use vmap::vmap;
 
 use crate::{Op, Result};
 
+pub(crate) static FAMILIES: [&[&Op]; 6] = {
+    use control::{cond, derivative, journal, scan, while_loop};
+    [cond::OPS, scan::OPS, while_loop::OPS, journal::OPS, derivative::OPS, vmap::map::OPS]
+};
+
 /// An op by its type name: one of the catalog, or one that only graphs hold.
 pub(crate) fn find_op(name: &str) -> Result<&'static Op> {
-    let mut own = control::OPS.iter().copied().chain([&local::NEW_VARIABLE]);
+    let mut own = FAMILIES.concat().into_iter();
     own.find(|op| op.name() == name).map_or_else(|| crate::find_op(name), Ok)
 }

@@ -1,14 +1,27 @@
 //! The structures of tensors that closures take and return.
 
-use crate::error::{Result, ensure};
+use std::cell::RefCell;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::LazyLock;
+
+use crate::error::Result;
 use crate::tape::Gradients;
-use crate::tensor::Tensor;
+use crate::tensor::{Tensor, TensorId};
 
 /// A structure of tensors: a `Tensor`, [`Gradients`], `()`, or a tuple, array, `Vec` or `Option` of such.
 /// Implement it to return a struct of your own from a traced closure.
 pub trait Tensors: Clone {
     /// Calls `visitor` with each tensor, always in the same order.
     fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor));
+
+    /// Gives its `Gradients` a place for each variable that those of `other` have.
+    #[doc(hidden)]
+    fn add_places(&mut self, _other: &Self) {}
+
+    #[doc(hidden)]
+    fn as_tensor(&self) -> Option<&Tensor> {
+        None
+    }
 }
 
 /// What a traced closure returns: [`Tensors`], or a `Result` of them.
@@ -42,15 +55,96 @@ impl<T: Tensors> Returned for Result<T> {
     }
 }
 
+/// One feature of a structure, as a visit meets it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mark {
+    Tensor {
+        offset: Option<usize>,
+    },
+    Length(usize),
+    Variant(u64),
+    /// The next tensor is in an `Option`.
+    Optional,
+    Gradients,
+    /// The next tensor is the gradient of this variable.
+    Gradient(TensorId),
+}
+
+thread_local! {
+    /// A user's own `visit_tensors` passes on nothing but the visitor, so the containers within it report here.
+    static OUTLINE: RefCell<Option<Vec<Mark>>> = const { RefCell::new(None) };
+}
+
+/// What the containers that `visit` goes through say of themselves.
+pub(super) fn outline(visit: &mut dyn FnMut()) -> Vec<Mark> {
+    OUTLINE.set(Some(Vec::new()));
+    visit();
+    OUTLINE.take().unwrap_or_default()
+}
+
+pub(super) fn note(mark: impl FnOnce() -> Mark) {
+    OUTLINE.with_borrow_mut(|outline| {
+        if let Some(marks) = outline {
+            marks.push(mark());
+        }
+    });
+}
+
+pub(super) fn visit_part<T: Tensors>(part: &mut T, visitor: &mut dyn FnMut(&mut Tensor)) {
+    note(|| Mark::Variant(BuildHasherDefault::<DefaultHasher>::default().hash_one(std::mem::discriminant(part))));
+    part.visit_tensors(visitor);
+}
+
+/// Put in an `Option` or in `Gradients` by a visitor, it takes its place away.
+pub(super) fn missing() -> &'static Tensor {
+    static MISSING: LazyLock<Tensor> = LazyLock::new(|| Tensor::new(false));
+    &MISSING
+}
+
 impl Tensors for Tensor {
     fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
         visitor(self);
+    }
+
+    fn as_tensor(&self) -> Option<&Tensor> {
+        Some(self)
     }
 }
 
 impl Tensors for Gradients {
     fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
-        self.tensors_mut().for_each(visitor);
+        note(|| Mark::Gradients);
+        let mut is_whole = true;
+        for (variable, gradient) in self.entries_mut() {
+            note(|| Mark::Gradient(variable.id()));
+            visitor(gradient);
+            is_whole &= gradient.id() != missing().id();
+        }
+        if !is_whole {
+            *self = std::mem::take(self).into_iter().filter(|entry| entry.2.id() != missing().id()).collect();
+        }
+    }
+
+    fn add_places(&mut self, other: &Self) {
+        let added = Vec::from_iter(other.clone().into_iter().filter(|entry| self.get(&entry.1).is_none()));
+        *self = std::mem::take(self).into_iter().chain(added).collect();
+    }
+}
+
+impl<T: Tensors> Tensors for Option<T> {
+    fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
+        note(|| Mark::Length(self.iter().len()));
+        let Some(part) = self else { return };
+        if part.as_tensor().is_none() {
+            return visit_part(part, visitor);
+        }
+        note(|| Mark::Optional);
+        part.visit_tensors(visitor);
+        self.take_if(|part| part.as_tensor().is_some_and(|tensor| tensor.id() == missing().id()));
+    }
+
+    fn add_places(&mut self, other: &Self) {
+        self.iter_mut().zip(other).for_each(|(part, other)| part.add_places(other));
     }
 }
 
@@ -58,13 +152,18 @@ macro_rules! sequences {
     ($([$($generics:tt)*] $type:ty),+) => {$(
         impl<T: Tensors, $($generics)*> Tensors for $type {
             fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
-                self.iter_mut().for_each(|each| each.visit_tensors(visitor));
+                note(|| Mark::Length(self.len()));
+                self.iter_mut().for_each(|part| visit_part(part, visitor));
+            }
+
+            fn add_places(&mut self, other: &Self) {
+                self.iter_mut().zip(other).for_each(|(part, other)| part.add_places(other));
             }
         }
     )+};
 }
 
-sequences!([] Option<T>, [] Vec<T>, [const N: usize] [T; N]);
+sequences!([] Vec<T>, [const N: usize] [T; N]);
 
 impl Tensors for () {
     fn visit_tensors(&mut self, _: &mut dyn FnMut(&mut Tensor)) {}
@@ -74,7 +173,11 @@ macro_rules! tuples {
     ($($($T:ident $field:tt)+;)+) => {$(
         impl<$($T: Tensors),+> Tensors for ($($T,)+) {
             fn visit_tensors(&mut self, visitor: &mut dyn FnMut(&mut Tensor)) {
-                $(self.$field.visit_tensors(visitor);)+
+                $(visit_part(&mut self.$field, visitor);)+
+            }
+
+            fn add_places(&mut self, other: &Self) {
+                $(self.$field.add_places(&other.$field);)+
             }
         }
     )+};
@@ -87,44 +190,4 @@ tuples! {
     A 0 B 1 C 2 D 3;
     A 0 B 1 C 2 D 3 E 4;
     A 0 B 1 C 2 D 3 E 4 F 5;
-}
-
-/// A structure whose tensors have been taken out.
-pub(super) struct Skeleton<T> {
-    hollow: T,
-    pub(super) len: usize,
-}
-
-impl<T: Tensors> Skeleton<T> {
-    pub(super) fn of(mut hollow: T) -> (Self, Vec<Tensor>) {
-        let mut tensors = Vec::new();
-        hollow.visit_tensors(&mut |tensor| tensors.push(std::mem::replace(tensor, Tensor::absent().clone())));
-        (Self { hollow, len: tensors.len() }, tensors)
-    }
-
-    /// Takes the tensors out of `value`, which must have as many as this structure.
-    pub(super) fn take_from(&self, value: T, what: &str) -> Result<Vec<Tensor>> {
-        let (other, tensors) = Self::of(value);
-        ensure!(other.len == self.len, "{what} changed from {} tensors to {}", self.len, other.len);
-        Ok(tensors)
-    }
-
-    /// The structure again, with the next tensors.
-    pub(super) fn fill(&self, tensors: &mut dyn Iterator<Item = Tensor>) -> T {
-        let mut value = self.hollow.clone();
-        value.visit_tensors(&mut |tensor| *tensor = tensors.next().expect("there is a tensor for each place"));
-        value
-    }
-}
-
-/// The tensors of what a closure returned. Its structure is left in `skeleton`.
-pub(super) fn take_apart<R: Returned>(returned: R, skeleton: &mut Option<Skeleton<R::Value>>) -> Result<Vec<Tensor>> {
-    let (structure, tensors) = Skeleton::of(returned.into_value()?);
-    *skeleton = Some(structure);
-    Ok(tensors)
-}
-
-/// The inverse of [`take_apart`], once the closure has run.
-pub(super) fn put_together<T: Tensors>(skeleton: Option<Skeleton<T>>, tensors: Vec<Tensor>) -> T {
-    skeleton.expect("the closure has run").fill(&mut tensors.into_iter())
 }

@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use super::Function;
 use super::cache::Cache;
-use super::tensors::{Returned, Skeleton, Tensors, take_apart};
+use super::skeleton::{Skeleton, apply_flags};
+use super::tensors::{Returned, Tensors};
+use super::tracer::is_tracing;
+use crate::eager::Line;
 use crate::eager::context::Modes;
 use crate::error::Result;
 use crate::state::Variable;
-use crate::tensor::{Spec, Tensor};
+use crate::tensor::{Spec, Tensor, TensorId};
 
 /// Makes a closure into a function that is traced when it first meets each signature of shapes and dtypes. After that
 /// its graph runs in its place, optimised and fused.
@@ -54,6 +57,9 @@ struct Signature {
     specs: Vec<Spec>,
     /// For each argument, the first that is the same tensor: to a tape in the closure, they are one source.
     firsts: Vec<usize>,
+    /// The tensors that the closure captured, and for each argument the one that it is: those too are one source.
+    captured: Vec<TensorId>,
+    same: Vec<Option<TensorId>>,
     trainable: Vec<(Variable, bool)>,
     modes: Modes,
 }
@@ -79,7 +85,13 @@ where
     #[track_caller]
     pub fn trace(&self, arguments: [&Tensor; N]) -> Result<Function> {
         let distinct = arguments.map(Tensor::alias);
-        Ok(self.traces.get(&distinct.each_ref(), &|symbols| self.run_body(symbols))?.0.clone())
+        let Entry { function, flagged, .. } =
+            &*self.traces.get(&distinct.each_ref(), &|symbols| self.run_body(symbols))?;
+        if flagged.is_empty() {
+            return Ok(function.clone());
+        }
+        let outputs = function.graph().outputs[..function.graph().outputs.len() - flagged.len()].to_vec();
+        Ok(Function::new(function.graph().clone().returning(outputs).pruned()?, function.frozen().to_vec()))
     }
 
     fn run_body(&self, symbols: &[Tensor]) -> Result<T> {
@@ -88,7 +100,15 @@ where
 }
 
 /// The traces of one closure, which its owner passes to each call.
-pub(crate) struct Traces<T>(Cache<Signature, Arc<(Function, Skeleton<T>)>>);
+pub(crate) struct Traces<T>(Cache<Signature, Arc<Entry<T>>>);
+
+struct Entry<T> {
+    /// It returns the tensors of the skeleton, and then a flag for each of `flagged`.
+    function: Function,
+    skeleton: Skeleton<T>,
+    /// The positions of the gradients that a call may not have.
+    flagged: Vec<usize>,
+}
 
 type Closure<'a, T> = &'a dyn Fn(&[Tensor]) -> Result<T>;
 
@@ -101,31 +121,74 @@ impl<T> Default for Traces<T> {
 impl<T: Tensors> Traces<T> {
     #[track_caller]
     pub(crate) fn call(&self, arguments: &[&Tensor], body: Closure<T>) -> Result<T> {
-        let (function, skeleton) = &*self.get(arguments, body)?;
-        Ok(skeleton.fill(&mut function.run(arguments.iter().copied().cloned().collect())?.into_iter()))
+        let Entry { function, skeleton, flagged } = &*self.get(arguments, body)?;
+        let mut results = function.run(arguments.iter().copied().cloned().collect())?;
+        apply_flags(&mut results, flagged, is_tracing())?;
+        Ok(skeleton.fill(&mut results.into_iter()))
     }
 
     #[track_caller]
-    fn get(&self, arguments: &[&Tensor], body: Closure<T>) -> Result<Arc<(Function, Skeleton<T>)>> {
+    fn get(&self, arguments: &[&Tensor], body: Closure<T>) -> Result<Arc<Entry<T>>> {
         let line = std::panic::Location::caller();
-        let specs = || arguments.iter().map(|x| x.spec());
-        let firsts = || arguments.iter().map(|x| arguments.iter().take_while(|other| other.id() != x.id()).count());
-        let fits = |known: &Signature| {
-            specs().eq(&known.specs)
-                && known.modes == Modes::current()
-                && firsts().eq(known.firsts.iter().copied())
-                && known.trainable.iter().all(|(variable, was)| variable.is_trainable() == *was)
-        };
-        self.0.get_or_make(fits, || {
-            let (specs, mut skeleton) = (specs().cloned().collect::<Vec<_>>(), None);
-            let (function, variables) = Function::from_body(specs.clone(), line, &mut |symbols| {
-                take_apart(body(&firsts().map(|index| symbols[index].clone()).collect::<Vec<_>>()), &mut skeleton)
-            })?;
-            let trainable = variables.iter().map(|it| (it.clone(), it.is_trainable())).collect();
-            let signature = Signature { specs, firsts: firsts().collect(), trainable, modes: Modes::current() };
-            Ok((signature, Arc::new((function, skeleton.expect("the closure has run")))))
-        })
+        self.0.get_or_make(
+            |known| known.fits(arguments),
+            || {
+                let mut same = vec![None; arguments.len()];
+                loop {
+                    let (signature, entry) = Self::trace(arguments, same, line, body)?;
+                    same = same_as_captured(arguments, &signature.captured).collect();
+                    if same == signature.same {
+                        return Ok((signature, Arc::new(entry)));
+                    }
+                }
+            },
+        )
     }
+
+    /// An argument that is the `same` as a capture is given to the closure as it is.
+    fn trace(
+        arguments: &[&Tensor],
+        same: Vec<Option<TensorId>>,
+        line: Line,
+        body: Closure<T>,
+    ) -> Result<(Signature, Entry<T>)> {
+        let (specs, firsts) =
+            (Vec::from_iter(arguments.iter().map(|x| x.spec().clone())), Vec::from_iter(firsts(arguments)));
+        let mut returned = None;
+        let (function, variables) = Function::from_body(specs.clone(), line, &mut |symbols| {
+            let given = firsts.iter().map(|&at| if same[at].is_some() { arguments[at] } else { &symbols[at] }.clone());
+            let (skeleton, mut tensors) = Skeleton::of(body(&Vec::from_iter(given))?);
+            let (flagged, flags): (Vec<_>, Vec<_>) = skeleton.flags(&tensors).into_iter().unzip();
+            returned = Some((skeleton, flagged));
+            tensors.extend(flags);
+            Ok(tensors)
+        })?;
+        let (skeleton, flagged) = returned.expect("the closure has run");
+        let captured = function.frozen().iter().map(|(identity, _)| identity.id).chain(same.iter().flatten().copied());
+        let mut captured = Vec::from_iter(captured);
+        captured.sort_unstable();
+        let trainable = variables.iter().map(|it| (it.clone(), it.is_trainable())).collect();
+        let signature = Signature { specs, firsts, captured, same, trainable, modes: Modes::current() };
+        Ok((signature, Entry { function, skeleton, flagged }))
+    }
+}
+
+impl Signature {
+    fn fits(&self, arguments: &[&Tensor]) -> bool {
+        arguments.iter().map(|x| x.spec()).eq(&self.specs)
+            && self.modes == Modes::current()
+            && firsts(arguments).eq(self.firsts.iter().copied())
+            && same_as_captured(arguments, &self.captured).eq(self.same.iter().copied())
+            && self.trainable.iter().all(|(variable, was)| variable.is_trainable() == *was)
+    }
+}
+
+fn firsts(arguments: &[&Tensor]) -> impl Iterator<Item = usize> {
+    arguments.iter().map(|x| arguments.iter().take_while(|other| other.id() != x.id()).count())
+}
+
+fn same_as_captured(arguments: &[&Tensor], captured: &[TensorId]) -> impl Iterator<Item = Option<TensorId>> {
+    arguments.iter().map(|x| captured.binary_search(&x.id()).ok().map(|_| x.id()))
 }
 
 impl<F, const N: usize, T: Tensors> fmt::Debug for Traced<F, N, T> {

@@ -3,20 +3,21 @@
 use std::any::Any;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use hashbrown::HashMap;
 
+use super::access::Access;
 use super::folding::Folding;
 use super::graph::{Graph, Node, Origin, Value, Values};
-use super::local::NEW_VARIABLE;
 use crate::device::Device;
 use crate::eager::backend::{Backend, Remote};
-use crate::eager::context::Differentiated;
+use crate::eager::context::{Differentiated, Stage};
 use crate::eager::observers::{self, Audience, Role};
-use crate::eager::{Attrs, Call, Line, Scope};
+use crate::eager::{Attrs, Call, Input, Line, Scope};
 use crate::error::{Error, Result, error};
 use crate::state::Variable;
+use crate::state::variable::NEW_VARIABLE;
 use crate::tensor::{Header, Identity, Spec, Tensor, TensorId, thread_number};
 
 /// A closure from tensors to tensors, with its types erased.
@@ -41,6 +42,17 @@ pub(super) struct Trace {
     pub(super) frozen: Vec<Frozen>,
     /// Each variable from outside that the closure used, even if no result depends on it.
     pub(super) variables: Vec<Variable>,
+    /// Whether the closure made a variable that outlived it.
+    has_survivors: bool,
+}
+
+/// What becomes of a variable that the closure makes, and that outlives it.
+#[derive(Clone, Copy, PartialEq)]
+enum Survivors {
+    /// It was made once, for all calls.
+    Shared,
+    /// Each call makes its own.
+    Local,
 }
 
 struct Tracer {
@@ -48,6 +60,8 @@ struct Tracer {
     folding: Folding,
     line: Line,
     thread: u32,
+    /// Ids rise on each thread, so what the closure makes comes after this one.
+    start: TensorId,
     /// Observers with a lower epoch are outside the trace.
     epoch: u64,
     outside_pauses: u32,
@@ -70,8 +84,13 @@ struct Recording {
     originals: Vec<(Tensor, Value)>,
 }
 
-/// A symbolic tensor's value in the graph, and the device that it will be on.
-struct Symbol(Value, Option<Arc<dyn Backend>>);
+struct Symbol {
+    value: Value,
+    /// The device that it will be on.
+    destination: Option<Arc<dyn Backend>>,
+    /// For a gradient that may be absent, whether it is there.
+    flag: OnceLock<Tensor>,
+}
 
 /// Ends the trace, even if the closure panics.
 struct Session(Arc<Tracer>);
@@ -83,26 +102,62 @@ impl Drop for Session {
     }
 }
 
+/// A variable that the closure makes and that outlives it may be one that it makes only once. A second run tells.
 pub(super) fn trace(parameters: Vec<Spec>, captures: Captures, line: Line, body: Body) -> Result<Trace> {
-    trace_folding(Folding::Always, parameters, captures, line, body)
+    let mut trace = record(parameters.clone(), captures, Folding::Always, Survivors::Shared, line, body)?;
+    if trace.has_survivors {
+        let second = record(parameters, captures, Folding::Always, Survivors::Local, line, body)?;
+        if second.has_survivors {
+            trace = second;
+        }
+    }
+    if captures == Captures::Lifted {
+        answer_for(&trace.frozen)?;
+    }
+    Ok(Trace { graph: trace.graph.pruned()?, ..trace })
+}
+
+/// The graph of a closure that touches no variable but by its arguments, with nothing pruned.
+pub(super) fn trace_whole(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
+    let _own_lines = Stage::FORWARD.enter();
+    let graph = record(parameters, Captures::Kept, Folding::Always, Survivors::Shared, line, body)?.graph;
+    let outputs = graph.outputs.clone();
+    Ok(graph.returning(outputs))
 }
 
 pub(super) fn trace_decomposition(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
-    Ok(trace_folding(Folding::WithoutGrowth, parameters, Captures::Kept, line, body)?.graph)
+    record(parameters, Captures::Kept, Folding::WithoutGrowth, Survivors::Shared, line, body)?.graph.pruned()
 }
 
-fn trace_folding(folding: Folding, parameters: Vec<Spec>, captures: Captures, line: Line, body: Body) -> Result<Trace> {
+fn record(
+    parameters: Vec<Spec>,
+    captures: Captures,
+    folding: Folding,
+    survivors: Survivors,
+    line: Line,
+    body: Body,
+) -> Result<Trace> {
     let epoch = observers::next_epoch();
     let outside_pauses = observers::pauses_before(epoch);
     let mut recording = Recording::default();
     let values: Vec<_> = parameters.iter().map(|spec| recording.graph.push_parameter(spec.clone())).collect();
     let recording = Mutex::new(Some(recording));
     let (thread, is_observed) = (thread_number(), captures == Captures::Lifted && is_observed());
-    let session =
-        Session(Arc::new(Tracer { captures, folding, line, thread, epoch, outside_pauses, is_observed, recording }));
+    let start = Tensor::new(false).id();
+    let session = Session(Arc::new(Tracer {
+        captures,
+        folding,
+        line,
+        thread,
+        start,
+        epoch,
+        outside_pauses,
+        is_observed,
+        recording,
+    }));
     let tracer = &session.0;
     let arguments =
-        values.into_iter().zip(parameters).map(|(value, spec)| tracer.symbolic(Symbol(value, None), spec)).collect();
+        values.into_iter().zip(parameters).map(|(value, spec)| tracer.symbolic(value, None, spec)).collect();
     let results = {
         let _isolated = (observers::isolate(), Scope::enter(Some(tracer.clone())));
         body(arguments)?
@@ -113,11 +168,7 @@ fn trace_folding(folding: Folding, parameters: Vec<Spec>, captures: Captures, li
         recording.value_of(tracer, result, line)
     });
     let outputs = outputs.collect::<Result<_>>()?;
-    let trace = recording.finish(tracer, outputs)?;
-    if captures == Captures::Lifted {
-        answer_for(&trace.frozen)?;
-    }
-    Ok(trace)
+    recording.finish(tracer, outputs, survivors)
 }
 
 /// Whether this thread's ops are being written down rather than run.
@@ -170,7 +221,7 @@ fn as_tracer(backend: &Arc<dyn Backend>) -> Option<&Tracer> {
 
 fn symbol(tensor: &Tensor) -> Option<(&Tracer, Value)> {
     let remote = tensor.handle::<Remote>()?;
-    Some((as_tracer(&remote.backend)?, remote.value.downcast_ref::<Symbol>()?.0))
+    Some((as_tracer(&remote.backend)?, remote.value.downcast_ref::<Symbol>()?.value))
 }
 
 impl Tracer {
@@ -178,7 +229,8 @@ impl Tracer {
         self.recording.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn symbolic(self: &Arc<Self>, symbol: Symbol, spec: Spec) -> Tensor {
+    fn symbolic(self: &Arc<Self>, value: Value, destination: Option<Arc<dyn Backend>>, spec: Spec) -> Tensor {
+        let symbol = Symbol { value, destination, flag: OnceLock::new() };
         Remote { value: Box::new(symbol), backend: self.clone() }.into_tensor(spec)
     }
 
@@ -238,17 +290,36 @@ impl Backend for Tracer {
         let may_fold = || self.folding.allows(&call.inputs().map(Tensor::spec).collect::<Vec<_>>(), call.outputs);
         if call.inputs().all(|input| self.is_constant(input)) && node.is_pure() && may_fold() {
             drop(guard);
-            return call.run_kernel();
+            if self.captures == Captures::Kept {
+                return call.run_kernel();
+            }
+            // A branch may never be taken, so an op that fails in one is left to do so when it runs.
+            let inputs = &mut Vec::from_iter(call.inputs().map(Input::Borrowed));
+            if let Ok(outputs) = (Call { inputs, audience: None, ..*call }).run_kernel() {
+                return Ok(outputs);
+            }
+            guard = self.lock();
         }
+        let Some(recording) = &mut *guard else { return Err(self.used_too_late(line)) };
         node.inputs = call.inputs().map(|input| recording.value_of(&self, input, line)).collect::<Result<Values>>()?;
-        let outputs = recording.graph.push_inferred(node, call.outputs);
-        let symbols =
-            outputs.into_iter().enumerate().map(|(index, value)| Symbol(value, Device::of_output(call, index)));
-        Ok(symbols.zip(call.outputs).map(|(symbol, spec)| self.symbolic(symbol, spec.clone())).collect())
+        let outputs = recording.graph.push_inferred(node, call.outputs).into_iter().zip(call.outputs).enumerate();
+        Ok(outputs
+            .map(|(index, (value, spec))| self.symbolic(value, Device::of_output(call, index), spec.clone()))
+            .collect())
+    }
+
+    fn flag_cell<'a>(&self, tensor: &'a Tensor) -> Option<&'a OnceLock<Tensor>> {
+        Some(&tensor.handle::<Remote>()?.value.downcast_ref::<Symbol>()?.flag)
+    }
+
+    fn note_watched(&self, tensor: &Tensor, line: Line) {
+        if let Some(recording) = &mut *self.lock() {
+            recording.note_use(self, tensor, line);
+        }
     }
 
     fn destination(&self, tensor: &Tensor) -> Option<Arc<dyn Backend>> {
-        tensor.handle::<Remote>()?.value.downcast_ref::<Symbol>()?.1.clone()
+        tensor.handle::<Remote>()?.value.downcast_ref::<Symbol>()?.destination.clone()
     }
 
     fn fetch(&self, tensor: &Tensor) -> Result<Tensor> {
@@ -324,17 +395,29 @@ impl Recording {
         Ok(value)
     }
 
-    fn finish(mut self, tracer: &Tracer, outputs: Vec<Value>) -> Result<Trace> {
-        let mut variables = Vec::new();
+    fn is_written(&self, handle: Value) -> bool {
+        let writes = |node: &Node| node.inputs.iter().zip(node.accesses()).any(|it| it == (&handle, Access::Write));
+        self.graph.nodes.iter().filter(|node| node.inputs.contains(&handle)).any(writes)
+    }
+
+    fn finish(mut self, tracer: &Arc<Tracer>, outputs: Vec<Value>, survivors: Survivors) -> Result<Trace> {
+        let (mut variables, mut has_survivors) = (Vec::new(), false);
         for (variable, value) in std::mem::take(&mut self.variables) {
             let Origin::Node(index) = self.graph.origins[value.index()] else { unreachable!("it is made by a node") };
             let (start, line) = (variable.cell().get(), self.graph.nodes[index].line);
-            if variable.handle().clone_count() == 1 {
+            let is_own = variable.id() > tracer.start && variable.handle().header().thread == tracer.thread;
+            let survives = variable.handle().clone_count() > 1;
+            has_survivors |= is_own && survives;
+            if !survives || (is_own && survivors == Survivors::Local) {
                 let start = self.value_of(tracer, &start, line)?;
                 self.graph.nodes[index].inputs.push(start);
+                if survives && self.is_written(value) {
+                    // What the program still holds has missed those writes, so any use of it must fail.
+                    *variable.cell().lock() = tracer.symbolic(value, None, variable.spec().clone());
+                }
                 continue;
             }
-            if symbol(&start).is_some_and(|(owner, _)| std::ptr::eq(owner, tracer)) {
+            if symbol(&start).is_some_and(|(owner, _)| std::ptr::eq(owner, &**tracer)) {
                 return Err(error!(
                     FailedPrecondition,
                     "the variable used at {line} was made from a symbolic tensor, and outlives the trace: \
@@ -361,6 +444,6 @@ impl Recording {
         self.frozen.sort_by_key(|(identity, _)| identity.id);
         self.frozen.dedup_by_key(|(identity, _)| identity.id);
         self.graph.outputs = outputs;
-        Ok(Trace { graph: self.graph.pruned()?, lifted: self.lifted, frozen: self.frozen, variables })
+        Ok(Trace { graph: self.graph, lifted: self.lifted, frozen: self.frozen, variables, has_survivors })
     }
 }

@@ -141,11 +141,13 @@ impl Parameters {
         );
         let rate = self.current_rate();
         for Parameter { name, weight, state, group } in &self.parameters {
-            let Some(gradient) = gradients.get(weight) else { continue };
             let rate = group.rate_factor.map_or_else(|| rate.clone(), |factor| &rate * factor);
             let attrs = group.weight_decay.into_iter().fold(self.attrs.clone(), |all, it| all.with("weight_decay", it));
             let handles = [weight].into_iter().chain(state.iter().map(|it| &it.1)).map(Variable::handle);
-            if let Err(error) = self.op.run(&handles.chain([gradient, &rate]).collect::<Vec<_>>(), &attrs) {
+            let handles: Vec<_> = handles.collect();
+            let update =
+                |gradient: &Tensor| self.op.run(&[&handles[..], &[gradient, &rate]].concat(), &attrs).map(drop);
+            if let Err(error) = gradients.if_present(weight, update) {
                 panic!("cannot update `{name}`: {error}");
             }
         }

@@ -2,6 +2,7 @@
 
 mod dropout;
 mod module;
+pub(crate) mod notes;
 pub(crate) mod rng;
 pub(crate) mod sampling;
 pub(crate) mod updates;

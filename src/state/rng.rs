@@ -15,7 +15,7 @@ const OUTPUT: &[(&str, AttrType)] = &[("shape", AttrType::Shape), ("dtype", Attr
 
 define_ops!(
     pub(crate) static NEXT_STREAM: Op = Op::new("NextStream", 1..=1, infer_stream, next_stream)
-        .with_effect(Effect::Updates)
+        .with_effect(Effect::Updates { operands: 0 })
         .with_axes(AxisMap::Indivisible)
         .with_decomposition(decompose_next_stream);
 

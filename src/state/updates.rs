@@ -27,14 +27,14 @@ define_ops!(
     /// Its state is a velocity, which is left out when there is no momentum.
     pub(crate) static SGD_UPDATE: Op = Op::new("SgdUpdate", 3..=4, |inputs, _| infer(inputs, 0), by_weight!(sgd))
         .with_attrs(&[("weight_decay", Float), ("momentum", Float), ("nesterov", Bool)])
-        .with_effect(Effect::Updates)
+        .with_effect(Effect::Updates { operands: 2 })
         .with_axes(AxisMap::Indivisible)
         .with_decomposition(decompose_sgd);
 
     /// Its state is the two moments, and an i64 count of steps.
     pub(crate) static ADAM_UPDATE: Op = Op::new("AdamUpdate", 6..=6, |inputs, _| infer(inputs, 1), by_weight!(adam))
         .with_attrs(&[("weight_decay", Float), ("decoupled", Bool), ("beta1", Float), ("beta2", Float), ("eps", Float)])
-        .with_effect(Effect::Updates)
+        .with_effect(Effect::Updates { operands: 2 })
         .with_axes(AxisMap::Indivisible)
         .with_decomposition(decompose_adam);
 
@@ -42,7 +42,7 @@ define_ops!(
     pub(crate) static RMS_PROP_UPDATE: Op =
         Op::new("RmsPropUpdate", 4..=5, |inputs, _| infer(inputs, 0), by_weight!(rms_prop))
             .with_attrs(&[("weight_decay", Float), ("alpha", Float), ("eps", Float), ("momentum", Float)])
-            .with_effect(Effect::Updates)
+            .with_effect(Effect::Updates { operands: 2 })
             .with_axes(AxisMap::Indivisible)
             .with_decomposition(decompose_rms_prop);
 );

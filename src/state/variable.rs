@@ -22,6 +22,10 @@ use crate::ops::{Operand, like_input, same_dtype};
 use crate::tensor::{DType, Handle, Spec, Tensor, TensorId};
 
 define_ops!(
+    /// The handle of a variable that lasts for one call of a function, and starts at the first input. The gradients of
+    /// its reads go to the second input, if there is one: it then stands in for another variable.
+    pub(crate) static NEW_VARIABLE: Op =
+        Op::new("NewVariable", 1..=2, like_input, new_variable).with_effect(Effect::Creates).portable();
     pub(crate) static READ_VARIABLE: Op = Op::new("ReadVariable", 1..=1, like_input, read)
         .with_effect(Effect::Reads)
         .portable()
@@ -35,13 +39,13 @@ define_ops!(
         .needing_no_kernel();
 
     pub(crate) static ASSIGN_ADD: Op = Op::new("AssignAdd", 2..=2, infer_assign, |call| combine(call, &ADD))
-        .with_effect(Effect::Updates)
+        .with_effect(Effect::Updates { operands: 1 })
         .with_axes(AxisMap::Indivisible)
         .needing_no_kernel()
         .with_decomposition(|x, attrs| decompose_combining(&ADD, x, attrs));
 
     pub(crate) static ASSIGN_SUB: Op = Op::new("AssignSub", 2..=2, infer_assign, |call| combine(call, &SUB))
-        .with_effect(Effect::Updates)
+        .with_effect(Effect::Updates { operands: 1 })
         .with_axes(AxisMap::Indivisible)
         .needing_no_kernel()
         .with_decomposition(|x, attrs| decompose_combining(&SUB, x, attrs));
@@ -53,7 +57,7 @@ define_ops!(
         |call| combine(call, &SLICE_ASSIGN),
     )
     .with_attrs(RANGES)
-    .with_effect(Effect::Updates)
+    .with_effect(Effect::Updates { operands: 1 })
     .with_axes(AxisMap::Indivisible)
     .with_decomposition(|x, attrs| decompose_combining(&SLICE_ASSIGN, x, attrs));
 );
@@ -301,6 +305,10 @@ impl IntoOptionalInput for &Option<Variable> {
     fn maybe_beside<'a>(self, _: DType) -> Option<Input<'a>> {
         Some(Input::Owned(self.as_ref()?.read()))
     }
+}
+
+fn new_variable(call: &mut Call) -> Result<Vec<Tensor>> {
+    Ok(vec![Variable::new(call.input(0).clone()).frozen().handle().clone()])
 }
 
 fn read(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -5,7 +5,9 @@ use crate::eager::context::Stage;
 use crate::eager::observers::{Audience, Derivative, Pass};
 use crate::eager::{Line, Op};
 use crate::error::{Result, error};
-use crate::gradients::{Addition, Backward, Contribution, ContributionList, GradientRegistry, Rule, Upstream};
+use crate::gradients::{
+    Addition, Backward, Contribution, ContributionList, GradientRegistry, Presence, Rule, Upstream,
+};
 use crate::kernels::simd::prefetch;
 use crate::state::variable::READ_VARIABLE;
 use crate::tensor::{DType, Spec, Tensor};
@@ -16,13 +18,13 @@ pub(super) struct Total {
     /// `None` is zero.
     pub(super) value: Option<Tensor>,
     /// The tensor's dtype, while the value is a sum of half floats that is kept in f32.
-    narrow: Option<DType>,
+    pub(super) narrow: Option<DType>,
     /// Whether anything has been added, if only a zero.
     pub(super) connected: bool,
-    is_source: bool,
-    leads_to_source: bool,
+    pub(super) is_source: bool,
+    pub(super) leads_to_source: bool,
     /// The slot that is added to in place of this one.
-    forwarded_to: Option<u32>,
+    pub(super) forwarded_to: Option<u32>,
 }
 
 impl Total {
@@ -41,9 +43,11 @@ impl Total {
 }
 
 pub(super) struct BackwardPass<'a> {
-    registry: &'a GradientRegistry,
+    pub(super) registry: &'a GradientRegistry,
     /// By slot.
-    totals: Vec<Total>,
+    pub(super) totals: Vec<Total>,
+    /// For the slots whose totals do not tell it by themselves.
+    pub(super) presences: hashbrown::HashMap<u32, Presence>,
     /// The last op whose function gave nothing for an input that was wanted.
     pub(super) declined: Option<(&'static Op, Line)>,
     checkers: Option<Audience>,
@@ -71,6 +75,8 @@ impl<'a> BackwardPass<'a> {
                 input.wanted = input.tracked && totals[input.slot as usize].leads_to_source;
                 any_wanted |= input.wanted;
             }
+            // Within a branch or a loop, one output may lead to another.
+            any_wanted |= op.composite().is_some() && outputs.iter().any(|it| totals[it.slot as usize].is_source);
             for output in outputs.iter().filter(|output| any_wanted && output.tracked) {
                 let total = &mut totals[output.slot as usize];
                 total.leads_to_source = true;
@@ -82,7 +88,7 @@ impl<'a> BackwardPass<'a> {
         }
         // A pass within a gradient function is one of that function's inner steps, which are not checked.
         let checkers = Audience::with_guards().filter(|_| Stage::current().rule.is_none());
-        Self { registry, totals, declined: None, checkers, upstream: Vec::new() }
+        Self { registry, totals, presences: Default::default(), declined: None, checkers, upstream: Vec::new() }
     }
 
     pub(super) fn seed(&mut self, slot: u32, seed: Tensor) -> Result<()> {
@@ -98,16 +104,24 @@ impl<'a> BackwardPass<'a> {
                 prefetch(std::ptr::from_ref(soon).wrapping_sub(RECORDS_AHEAD), size_of::<Record>());
                 soon.outputs().iter().for_each(|output| output.held.header().prefetch());
             }
-            if let Kind::Op(op) = record.kind {
-                self.step(op, record, &mut contributions)?;
+            match record.kind {
+                Kind::Op(op) if self.presences.is_empty() && op.composite().is_none() => {
+                    self.step(op, record, &mut contributions)?
+                }
+                Kind::Op(op) => self.step_with_flags(op, record, &mut contributions)?,
+                Kind::Note(_) | Kind::Watch | Kind::Foreign => {}
             }
             records.truncate(records.len() - 1);
         }
+        Ok(())
+    }
+
+    /// Rounds the totals of half floats, once nothing more will be added.
+    pub(super) fn round(&mut self) {
         let _in_place = Stage { follows_inputs: true, ..Stage::current() }.enter();
         for total in self.totals.iter_mut().filter(|total| total.narrow.is_some()) {
             (total.value, total.narrow) = (total.so_far(), None);
         }
-        Ok(())
     }
 
     pub(super) fn total(&self, slot: u32) -> &Total {
@@ -115,7 +129,12 @@ impl<'a> BackwardPass<'a> {
     }
 
     #[inline]
-    fn step(&mut self, op: &'static Op, record: &Record, contributions: &mut ContributionList) -> Result<()> {
+    pub(super) fn step(
+        &mut self,
+        op: &'static Op,
+        record: &Record,
+        contributions: &mut ContributionList,
+    ) -> Result<()> {
         let (inputs, outputs, line) = (record.inputs(), record.outputs(), record.line);
         let connected = outputs.iter().any(|output| output.tracked && self.total(output.slot).connected);
         if !connected || !inputs.iter().any(|input| input.wanted) {

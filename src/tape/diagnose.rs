@@ -7,7 +7,6 @@ use super::slots::NO_SLOT;
 use super::sources::{Source, Unconnected};
 use crate::eager::{Line, Op};
 use crate::error::{Error, Result, error};
-use crate::function::control;
 use crate::gradients::own::{PAR_MAP, RECOMPUTE};
 use crate::gradients::{Edge, GradientRegistry};
 use crate::state::Variable;
@@ -160,7 +159,7 @@ impl Request<'_> {
 /// For a source whose path ended in the backward pass, perhaps at this op.
 pub(super) fn declined(source: &Source, index: usize, culprit: Option<(&'static Op, Line)>) -> Error {
     let why = match culprit {
-        Some((op, line)) if [&RECOMPUTE, &PAR_MAP].contains(&op) || control::OPS.contains(&op) => format!(
+        Some((op, line)) if [&RECOMPUTE, &PAR_MAP].contains(&op) || op.composite().is_some() => format!(
             "within {op:?}, at {line}, it leads to none of the results that the targets use, or only through an op \
              that has no gradient, such as `stop_gradient` or a comparison."
         ),

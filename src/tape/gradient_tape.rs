@@ -12,9 +12,9 @@ use super::slots::Standing;
 use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
 use crate::eager::observers::{Event, Observer, Registration, Role};
-use crate::eager::{Input, Op, Paused};
+use crate::eager::{Input, Op, Paused, Scope};
 use crate::error::{Result, ensure};
-use crate::gradients::GradientRegistry;
+use crate::gradients::{GradientRegistry, Level, Partial, Presence};
 use crate::tensor::{Header, Tensor};
 
 /// Records the ops run on this thread, from when it is made until it is consumed or dropped, to differentiate them.
@@ -114,6 +114,7 @@ impl GradientTape {
         for Source { tensor, .. } in Source::list(&sources) {
             assert!(tensor.dtype().is_float(), "cannot watch {}: only floats have gradients", tensor.spec());
             self.graph().borrow_mut().watch(&tensor, Location::caller());
+            Scope::note_watched(&tensor);
         }
     }
 
@@ -160,6 +161,38 @@ impl GradientTape {
     /// Whether every op that a gradient could pass through meets a test.
     pub(crate) fn holds_only(&self, test: fn(&Op) -> bool) -> bool {
         self.graph().borrow().records.iter().all(|record| !matches!(record.kind, Kind::Op(op) if !test(op)))
+    }
+
+    /// Records an op as if it had just run.
+    pub(crate) fn hear(&self, event: &Event) -> Result<()> {
+        self.0.observer.observe(event)
+    }
+
+    /// A backward pass within control flow. Each source that there is may come with its total so far.
+    pub(crate) fn partial_gradients<'a>(
+        self,
+        seeds: impl Iterator<Item = (&'a Tensor, &'a Partial)>,
+        sources: Vec<Option<(Tensor, Option<Tensor>)>>,
+    ) -> Result<Vec<Partial>> {
+        self.0.end();
+        let mut graph = self.graph().borrow_mut().take();
+        let slot_of =
+            |tensor: &Tensor| graph.slots.find(tensor.header()).filter(|it| it.1 == Standing::Tracked).map(|it| it.0);
+        let slots: Vec<_> = sources.iter().map(|source| slot_of(&source.as_ref()?.0)).collect();
+        let (slot_count, registry) = (graph.slots.len(), &*self.0.observer.registry);
+        let mut pass = BackwardPass::new(&mut graph.records, slot_count, slots.iter().flatten().copied(), registry);
+        for (source, slot) in sources.into_iter().zip(&slots) {
+            if let Some(((source, total), slot)) = source.zip(*slot) {
+                pass.add_partial(slot, source.spec(), Partial::ABSENT.plus(total));
+            }
+        }
+        for (target, seed) in seeds {
+            if let Some(slot) = slot_of(target).filter(|&slot| pass.total(slot).leads_to_source) {
+                pass.add_partial(pass.total(slot).forwarded_to.unwrap_or(slot), target.spec(), seed.clone());
+            }
+        }
+        pass.run(&mut graph.records)?;
+        Ok(slots.into_iter().map(|slot| slot.map_or(Partial::ABSENT, |slot| pass.partial(slot))).collect())
     }
 
     pub(super) fn graph(&self) -> &RefCell<Graph> {
@@ -222,15 +255,22 @@ impl GradientTape {
             pass.seed(slot, seed.placed_like(target))?;
         }
         pass.run(&mut records)?;
+        pass.round();
 
         let mut gradients = Vec::with_capacity(sources.len());
         for (index, (source, slot)) in sources.iter().zip(source_slots).enumerate() {
             let total = slot.map(|slot| pass.total(slot)).filter(|total| total.connected);
-            gradients.push(match (total.map(|total| total.value.clone()), source.unconnected) {
+            let gradient = match (total.map(|total| total.value.clone()), source.unconnected) {
                 (Some(Some(gradient)), _) => Some(gradient.placed_like(&source.tensor)),
                 (Some(None), _) | (None, Unconnected::Zeros) => Some(source.tensor.zeros_like()),
                 (None, Unconnected::None) => None,
                 (None, Unconnected::Error) => return Err(declined(source, index, pass.declined)),
+            };
+            gradients.push(match slot.and_then(|slot| pass.presences.get(&slot)) {
+                Some(Presence::Flagged(flag)) if source.unconnected == Unconnected::None => {
+                    gradient.map(|gradient| gradient.present_if(&flag.reaches(Level::Zero)))
+                }
+                _ => gradient,
             });
         }
         Ok(gradients)

@@ -42,13 +42,17 @@ impl Gradients {
         self.entries.is_empty()
     }
 
-    pub(crate) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
-        self.entries.iter_mut().map(|entry| &mut entry.2)
+    pub(crate) fn entries_mut(&mut self) -> impl Iterator<Item = (&Variable, &mut Tensor)> {
+        self.entries.iter_mut().map(|entry| (&entry.1, &mut entry.2))
     }
 
-    /// Replaces each gradient by a function of it.
+    /// Replaces each gradient by a function of it. One that a trace may not have stays so.
     pub fn map(self, mut function: impl FnMut(Tensor) -> Tensor) -> Self {
-        self.into_iter().map(|(name, variable, gradient)| (name, variable, function(gradient))).collect()
+        let mut mapped = |gradient: Tensor| match gradient.presence_flag() {
+            Some(flag) => function(gradient).present_if(&flag),
+            None => function(gradient),
+        };
+        self.into_iter().map(|(name, variable, gradient)| (name, variable, mapped(gradient))).collect()
     }
 }
 
@@ -59,14 +63,20 @@ impl FromIterator<(String, Variable, Tensor)> for Gradients {
         for (name, variable, gradient) in entries {
             let position = *all.positions.entry(variable.id()).or_insert(all.entries.len());
             if let Some((_, _, sum)) = all.entries.get_mut(position) {
+                let flags = sum.presence_flag().zip(gradient.presence_flag());
                 *sum = sum.widened();
                 *sum += gradient.widened();
+                if let Some((first, second)) = flags {
+                    *sum = sum.present_if(&first.logical_or(second));
+                }
             } else {
                 dtypes.push(gradient.dtype());
                 all.entries.push((name, variable, gradient));
             }
         }
-        all.tensors_mut().zip(dtypes).for_each(|(sum, dtype)| *sum = sum.clone().into_dtype(dtype));
+        for ((_, sum), dtype) in all.entries_mut().zip(dtypes).filter(|((_, sum), dtype)| sum.dtype() != *dtype) {
+            *sum = sum.presence_flag().map_or(sum.cast(dtype), |flag| sum.cast(dtype).present_if(&flag));
+        }
         all
     }
 }

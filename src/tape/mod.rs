@@ -1,8 +1,10 @@
 //! Recording ops, and differentiating what was recorded.
 
 mod backward;
+mod composite;
 mod custom;
 mod diagnose;
+mod flags;
 mod forward;
 mod gradient_tape;
 mod gradients;
@@ -17,6 +19,7 @@ mod slots;
 pub(crate) mod sources;
 mod targets;
 
+pub(crate) use composite::{Demand, Derivatives, Pull};
 pub use custom::custom_gradient;
 pub use forward::{ForwardAccumulator, Tangents};
 pub(crate) use forward::{Transpose, pair_with_tangents};

@@ -28,7 +28,7 @@ impl EachTensor for Tensor {
 
 impl EachTensor for Gradients {
     fn collect<'a>(&'a mut self, places: &mut Vec<&'a mut Tensor>) {
-        places.extend(self.tensors_mut());
+        places.extend(self.entries_mut().map(|(_, gradient)| gradient));
     }
 }
 

@@ -147,7 +147,7 @@ fn a_cut_within_a_body_is_an_error_and_not_a_zero() {
 }
 
 #[test]
-fn a_rule_of_the_tapes_own_is_not_ignored_within_a_body() -> Result<()> {
+fn a_rule_of_the_tapes_own_holds_within_a_body() -> Result<()> {
     let mut own = GradientRegistry::new();
     own.register(find_op("Round")?, Saves::NOTHING, |b| [b.upstream(0).clone()])?;
     let slope = function(|[x]| {
@@ -155,7 +155,7 @@ fn a_rule_of_the_tapes_own_is_not_ignored_within_a_body() -> Result<()> {
         tape.watch(x);
         tape.gradient(&cond(&x.gt(0.0), || x.round(), || x.clone())?, x)
     });
-    assert_mentions(slope.call([&Tensor::new(0.7)]).unwrap_err(), &["own rule for Round"]);
+    assert_eq!(slope.call([&Tensor::new(0.7)])?, Tensor::new(1.0));
     Ok(())
 }
 

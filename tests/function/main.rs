@@ -1,12 +1,16 @@
 //! Tracing, control flow, graphs, passes, `vmap` and saved functions. `tests/ops` tries them all on every op.
 
+mod absence;
 mod control;
+mod effects;
 #[cfg(feature = "io")]
 mod files;
 mod graphs;
+mod growth;
 mod mixtures;
 mod passes;
 mod programs;
+mod random_control;
 mod stripes;
 mod tracing;
 #[cfg(feature = "train")]

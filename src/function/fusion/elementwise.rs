@@ -9,7 +9,7 @@ use super::groups::{Fusion, Group};
 use crate::eager::pointwise::{SMALLEST_WORTH_REUSING, allocate_like_inputs};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs};
 use crate::error::Result;
-use crate::function::control::{self, ScanForm};
+use crate::function::definition::{self, ScanForm};
 use crate::function::graph::{Graph, Node};
 use crate::function::{Function, callable};
 use crate::kernels::loops::Loop;
@@ -142,13 +142,17 @@ fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
 
 /// The outputs of a `Scan`, if its body is elementwise on scalars.
 pub(in crate::function) fn scan_scalars(call: &Call) -> Result<Option<Vec<Tensor>>> {
-    let ScanForm { carried, scanned, reverse, history } = ScanForm::of(call.attrs);
-    let body = control::body(call.attrs, "body")?;
+    let ScanForm { carried, scanned, reverse } = ScanForm::of(call.attrs);
+    let body = definition::body(call.attrs, "body")?;
     if !body::has_plain_kernels(body) {
         return Ok(None);
     }
     let (plan, steps) = (body.plan(callable::CPU)?, call.input(carried).shape()[0]);
-    let Some((Compiled { program, outputs: registers, .. }, constants)) = &plan.on_scalars else { return Ok(None) };
+    let Some((Compiled { program, outputs: registers, .. }, constants)) =
+        plan.on_scalars.as_ref().filter(|_| !call.inputs().any(Tensor::is_opaque))
+    else {
+        return Ok(None);
+    };
 
     let mut cells = vec![0; program.sizes.len() + program.temporaries];
     for (cell, scalar) in cells.iter_mut().zip(call.inputs().chain(constants)).filter(|it| it.1.rank() == 0) {
@@ -164,7 +168,7 @@ pub(in crate::function) fn scan_scalars(call: &Call) -> Result<Option<Vec<Tensor
         .loads
         .extend((carried..carried + scanned).map(|i| column(call.input(i).as_ptr().cast_mut(), call.input(i), i)));
     let mut stacked = call.outputs[carried..].iter().map(Tensor::allocate).collect::<Result<Vec<_>>>()?;
-    let stored = registers[carried..].iter().copied().chain(0..if history { carried } else { 0 });
+    let stored = registers[carried..].iter().copied();
     traffic
         .stores
         .extend(stacked.iter_mut().zip(stored).map(|(out, register)| column(out.as_mut_ptr(), out, register)));

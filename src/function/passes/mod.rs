@@ -3,6 +3,7 @@
 //! An optimised graph is never seen by a tape, so passes need keep only values and effects, and not cuts.
 
 mod algebra;
+mod branches;
 pub(super) mod decompose;
 mod simplify;
 
@@ -72,14 +73,14 @@ pub fn register_pass(device_type: &str, pass: impl Pass) -> Result<()> {
 
 /// All the passes short of fusion.
 pub(super) fn optimize(original: &Graph, device_type: &str) -> Result<Graph> {
-    let mut graph = simplify::simplify(original, Folding::Always)?;
+    let mut graph = simplify::simplify(branches::expanded(original)?.as_ref().unwrap_or(original), Folding::Always)?;
     debug_assert_eq!(verify(&graph, original), Ok(()));
     let passes = PASSES.read().unwrap_or_else(PoisonError::into_inner).clone();
     for (_, pass) in passes.iter().filter(|pass| pass.0 == device_type) {
         let checked = pass.run(&graph).and_then(|new| verify(&new, original).map(|()| new));
         graph = checked.map_err(|error| error.context(format_args!("the pass `{}`", pass.name())))?.pruned()?;
     }
-    Ok(graph)
+    if device_type == "CPU" { branches::flattened(graph) } else { Ok(graph) }
 }
 
 /// Checks that a graph can stand in for `original`, and that every node has the outputs that its op would infer.

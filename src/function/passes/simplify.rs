@@ -8,13 +8,12 @@ use super::algebra;
 use crate::error::Result;
 use crate::function::folding::Folding;
 use crate::function::graph::{Graph, Node, Value};
-use crate::function::local::NEW_VARIABLE;
 use crate::ops::assertion::ASSERT;
-use crate::state::variable::READ_VARIABLE;
+use crate::state::variable::{NEW_VARIABLE, READ_VARIABLE};
 use crate::tensor::DType;
 
 pub(super) fn simplify(graph: &Graph, folding: Folding) -> Result<Graph> {
-    let writers = graph.nodes.iter().filter(|node| node.op.is_stateful() && *node.op != READ_VARIABLE);
+    let writers = graph.nodes.iter().filter(|node| !node.is_pure() && *node.op != READ_VARIABLE);
     let written: HashSet<Value> = writers.flat_map(|node| &node.inputs).copied().collect();
     let mut walk = Walk::default();
     let simplified = graph.rewrite(|new, node, inputs| {

@@ -19,7 +19,7 @@ use crate::eager::context::Stage;
 use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Role};
 use crate::eager::{Input, Op, Paused};
 use crate::error::{Error, OrPanic, Result, ensure, error};
-use crate::gradients::{GradientRegistry, Rule};
+use crate::gradients::{Flag, GradientRegistry, Level, Rule};
 use crate::state::variable::READ_VARIABLE;
 use crate::tape::Sources;
 use crate::tape::sources::{Source, Unconnected};
@@ -42,7 +42,7 @@ use crate::tensor::{Header, Tensor, TensorId, thread_number};
 /// # Ok::<(), gradtape::Error>(())
 /// ```
 #[must_use = "an accumulator stops when it is dropped"]
-pub struct ForwardAccumulator(Registration<Accumulator>);
+pub struct ForwardAccumulator(pub(super) Registration<Accumulator>);
 
 // A rule that panics takes its op's outputs with it, so no tensor is left with half a tangent.
 impl UnwindSafe for ForwardAccumulator {}
@@ -50,12 +50,14 @@ impl RefUnwindSafe for ForwardAccumulator {}
 
 type InputTangents = SmallVec<[Option<Tensor>; 4]>;
 
-struct Accumulator {
-    table: RefCell<Table>,
+pub(super) struct Accumulator {
+    pub(super) table: RefCell<Table>,
+    /// Within a trace, for the tensors whose tangents may be absent.
+    pub(super) flags: RefCell<hashbrown::HashMap<TensorId, Flag>>,
     /// The tangents that the user gave. Unlike computed ones, they depend on nothing in secret.
     given: RefCell<HashSet<TensorId>>,
     steps: Cell<u64>,
-    epoch: u64,
+    pub(super) epoch: u64,
     registry: Arc<GradientRegistry>,
 }
 
@@ -64,6 +66,7 @@ impl ForwardAccumulator {
     pub fn new() -> Self {
         Self(Registration::new(Role::Accumulator, |epoch| Accumulator {
             table: RefCell::default(),
+            flags: RefCell::default(),
             given: RefCell::default(),
             steps: Cell::new(0),
             epoch,
@@ -81,6 +84,7 @@ impl ForwardAccumulator {
         let sources = Source::list(&sources);
         for (index, tangent) in pair_with_tangents(&sources, &tangents).or_panic().into_iter().enumerate() {
             let _own_work = self.pause();
+            crate::eager::Scope::note_watched(&sources[index].tensor);
             self.0.observer.watch(&sources[index], index, tangent).or_panic();
         }
     }
@@ -151,7 +155,9 @@ impl Accumulator {
         let why = match known {
             Some((Tangent::Value(Value { tensor: tangent, .. }), epoch)) => {
                 self.disown(&tangent, epoch);
-                return Ok(Some(tangent));
+                let flag =
+                    self.flags.borrow().get(&tensor.id()).cloned().filter(|_| output.unconnected == Unconnected::None);
+                return Ok(Some(flag.map_or(tangent.clone(), |flag| tangent.present_if(&flag.reaches(Level::Zero)))));
             }
             Some((Tangent::Zero, _)) => return Ok(Some(tensor.zeros_like())),
             Some((Tangent::Unknown(error), _)) => return Err((*error).clone()),
@@ -191,7 +197,7 @@ impl Accumulator {
         }
     }
 
-    fn is_foreign(&self, tensor: &Header) -> bool {
+    pub(super) fn is_foreign(&self, tensor: &Header) -> bool {
         tensor.inherited_epoch >= self.epoch && tensor.thread != thread_number()
     }
 
@@ -220,7 +226,7 @@ impl Accumulator {
     }
 
     /// Runs the op's rule. Tapes and older accumulators hear of that, and so can differentiate the result.
-    fn push_forward(&self, event: &Event, mut tangents: InputTangents) -> Result<Vec<Option<Value>>> {
+    pub(super) fn push_forward(&self, event: &Event, mut tangents: InputTangents) -> Result<Vec<Option<Value>>> {
         let (&Event { op, attrs, line, .. }, guards) = (event, Audience::with_guards());
         let results = {
             let _newer = observers::hide(|other| other.role == Role::Accumulator && other.epoch > self.epoch);
@@ -280,6 +286,8 @@ impl Observer for Accumulator {
         } else if matches!(self.registry.rule(op), Some(Rule::Cut(_))) || !outputs.iter().any(|y| y.dtype().is_float())
         {
             inherited = Tangent::PastCut(op, line);
+        } else if self.follow_with_flags(event, step) {
+            return Ok(());
         } else {
             for input in inputs.iter().filter(|x| x.dtype().is_float()) {
                 self.table.borrow_mut().note_use(input, Use { op, line, step });
@@ -307,7 +315,7 @@ impl Observer for Accumulator {
     }
 }
 
-fn computed_elsewhere(term: &Tensor, place: &str) -> Error {
+pub(super) fn computed_elsewhere(term: &Tensor, place: &str) -> Error {
     error!(
         FailedPrecondition,
         "a term ({}) that {place} was computed on another thread from a watched tensor or a trainable variable. \

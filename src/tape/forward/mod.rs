@@ -1,6 +1,7 @@
 //! Forward mode: tangents are computed as ops run, so nothing is recorded.
 
 mod accumulator;
+mod flags;
 mod rules;
 mod sums;
 mod table;

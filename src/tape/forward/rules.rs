@@ -6,7 +6,6 @@ use crate::eager::facts::{Linearity, TangentRule};
 use crate::eager::observers::Event;
 use crate::eager::{Forward, Input, execute};
 use crate::error::{Result, error};
-use crate::function::control;
 use crate::gradients::{Addition, Backward, ContributionList, Edge, GradientRegistry, Held, Rule, Upstream};
 use crate::tensor::Tensor;
 
@@ -28,9 +27,6 @@ impl Step<'_> {
 
     fn by_best_rule(&self) -> OutputTangents {
         let facts = &self.event.op.facts;
-        if control::OPS.contains(&self.event.op) {
-            return control::tangents(self.event, self.tangents);
-        }
         if let Some(rule) = facts.tangent {
             return by_own_rule(self, rule);
         }
