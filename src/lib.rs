@@ -26,6 +26,9 @@ pub mod function;
 
 mod calculus;
 
+#[cfg(feature = "pjrt")]
+pub mod pjrt;
+
 #[cfg(feature = "testing")]
 pub mod testing;
 

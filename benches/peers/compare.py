@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -26,8 +27,9 @@ WORKLOADS = ["chain", "pointwise", "mlp", "cnn", "lstm", "gpt", "pinn", "per_exa
 RIVALS = {
     "gradtape": ["pytorch", "candle", "burn", "tensorflow"],
     "gradtape-traced": ["pytorch-compile", "jax-jit", "tensorflow-function"],
+    "gradtape-pjrt": ["jax-jit"],
 }
-ENGINES = [engine for ours, peers in RIVALS.items() for engine in (ours, *peers)]
+ENGINES = list(dict.fromkeys(engine for ours, peers in RIVALS.items() for engine in (ours, *peers)))
 SCRIPTS = {
     "pytorch": "time_torch.py",
     "pytorch-compile": "time_torch.py --compile",
@@ -50,8 +52,7 @@ class Results:
         values = [row[field] for row in self.rows.get((engine, workload), []) if row.get(field) is not None]
         return statistics.median(values) if values else None
 
-    def ratio(self, peer: str, workload: str) -> float | None:
-        ours = next(ours for ours, peers in RIVALS.items() if peer in peers)
+    def ratio(self, ours: str, peer: str, workload: str) -> float | None:
         theirs, own = self.value(peer, workload, "ms"), self.value(ours, workload, "ms")
         return theirs / own if theirs and own else None
 
@@ -69,7 +70,7 @@ def built(*arguments: str) -> str:
 
 def command_for(engine: str, peers_target: Path) -> list[str]:
     if engine in RIVALS:
-        return [built("bench", "--bench", "workloads", "--no-run"), "--engine", engine]
+        return [built("bench", "--features", "pjrt", "--bench", "workloads", "--no-run"), "--engine", engine]
     if engine in SCRIPTS:
         return [sys.executable, *SCRIPTS[engine].split()]
     manifest = HERE / engine / "Cargo.toml"
@@ -110,7 +111,7 @@ def tables(results: Results) -> str:
         return table(title, results.engines, results.workloads, lambda e, w: results.value(e, w, field))
 
     ratios = [
-        table(f"The peer's time divided by {ours}'s", peers, results.workloads, results.ratio)
+        table(f"The peer's time divided by {ours}'s", peers, results.workloads, partial(results.ratio, ours))
         for ours in RIVALS
         if (peers := results.peers_of(ours))
     ]
@@ -132,7 +133,7 @@ def draw(results: Results) -> None:
         peers = results.peers_of(ours)
         width = 0.8 / len(peers)
         for index, peer in enumerate(peers):
-            ratios = {x: r for x, workload in enumerate(results.workloads) if (r := results.ratio(peer, workload))}
+            ratios = {x: r for x, name in enumerate(results.workloads) if (r := results.ratio(ours, peer, name))}
             places = [x - 0.4 + (index + 0.5) * width for x in ratios]
             bars = panel.bar(places, [ratio - 1 for ratio in ratios.values()], width, bottom=1, label=peer)
             panel.bar_label(bars, [f"{r:.0f}" if r >= 10 else f"{r:.1f}" for r in ratios.values()], fontsize=7)

@@ -1,5 +1,7 @@
 //! Times the workloads of `docs/performance.md`, and prints a line of JSON for each.
 
+#[cfg(feature = "pjrt")]
+mod compiled;
 mod data;
 mod models;
 mod timing;
@@ -12,7 +14,10 @@ use data::Data;
 use models::{WORKLOADS, Workload};
 
 const TRACED: &str = "gradtape-traced";
+#[cfg(not(feature = "pjrt"))]
 const ENGINES: [&str; 2] = ["gradtape", TRACED];
+#[cfg(feature = "pjrt")]
+const ENGINES: [&str; 4] = ["gradtape", TRACED, compiled::PJRT, compiled::HOST_SHARE];
 
 /// Times training steps and other gradients
 #[derive(Parser)]
@@ -39,6 +44,15 @@ fn main() {
     let is_chosen = |name: &str| options.workloads.is_empty() || options.workloads.iter().any(|it| it == name);
     for (name, build) in WORKLOADS.into_iter().filter(|(name, _)| is_chosen(name)) {
         for engine in &options.engine {
+            #[cfg(feature = "pjrt")]
+            if [compiled::PJRT, compiled::HOST_SHARE].contains(&&**engine) {
+                let target = compiled::Target::new(engine).unwrap_or_else(|error| panic!("{error}"));
+                timing::report(engine, name, options.seconds, || {
+                    let mut step = target.step(build, &Data::new(options.scale));
+                    move || step().unwrap_or_else(|error| panic!("{name}: {error}"))
+                });
+                continue;
+            }
             timing::report(engine, name, options.seconds, || {
                 let workload = build(&Data::new(options.scale));
                 let Workload { inputs, step, .. } = if engine == TRACED { workload.traced() } else { workload };

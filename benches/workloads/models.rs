@@ -19,9 +19,19 @@ pub struct Workload {
     pub step: Step,
     /// The same work with `scan` or `vmap` in place of a Rust loop, as one would write it for tracing.
     rolled: Option<Step>,
+    /// Whether the step uses its gradients to change weights.
+    trains: bool,
 }
 
 impl Workload {
+    /// A training step that does not return its gradients, as the peers' do not. A compiler then need not store them.
+    #[allow(dead_code)]
+    pub fn loss_only(self) -> Self {
+        let Self { step, trains, .. } = self;
+        let kept = if trains { 1 } else { usize::MAX };
+        Self { step: Box::new(move |inputs| Ok(step(inputs)?.into_iter().take(kept).collect())), ..self }
+    }
+
     /// The step as a function, which is traced within its first call.
     pub fn traced(self) -> Self {
         let (body, function) = (self.rolled.unwrap_or(self.step), OnceLock::new());
@@ -29,7 +39,7 @@ impl Workload {
             let trace = || Function::trace(&inputs.iter().map(|x| x.spec().clone()).collect::<Vec<_>>(), &body);
             function.get_or_init(trace).clone()?.call(&inputs.iter().collect::<Vec<_>>())
         };
-        Self { inputs: self.inputs, step: Box::new(step), rolled: None }
+        Self { step: Box::new(step), rolled: None, ..self }
     }
 }
 
@@ -53,7 +63,7 @@ fn differentiating(inputs: Vec<Tensor>, loss: impl Fn(&[Tensor]) -> Tensor + Sen
         let gradients = tape.gradient(&loss, inputs)?;
         Ok([vec![loss], gradients].concat())
     };
-    Workload { inputs, step: Box::new(step), rolled: None }
+    Workload { inputs, step: Box::new(step), rolled: None, trains: false }
 }
 
 fn training<M: Module + Send + Sync + 'static>(
@@ -69,7 +79,7 @@ fn training<M: Module + Send + Sync + 'static>(
         optimizer.step(&gradients);
         Ok([loss].into_iter().chain(gradients.into_iter().map(|(_, _, gradient)| gradient)).collect())
     };
-    Workload { inputs, step: Box::new(step), rolled: None }
+    Workload { inputs, step: Box::new(step), rolled: None, trains: true }
 }
 
 struct Layer {
@@ -232,5 +242,5 @@ fn per_example(data: &Data) -> Workload {
         Ok(columns.iter().map(|column| Tensor::stack(column, 0)).collect())
     };
     let mapped = |inputs: &[Tensor]| vmap((inputs[4].clone(), inputs[5].clone()), |example| one(&inputs[..4], example));
-    Workload { inputs, step: Box::new(step), rolled: Some(Box::new(mapped)) }
+    Workload { inputs, step: Box::new(step), rolled: Some(Box::new(mapped)), trains: false }
 }

@@ -23,7 +23,7 @@ pub(super) fn any_buffer_of(tensor: &Tensor) -> &dyn Any {
     value.downcast_ref::<Shared>().map_or(&**value, |shared| &*shared.0)
 }
 
-pub(super) fn buffer_of<B: 'static>(tensor: &Tensor) -> Result<&B> {
+pub(crate) fn buffer_of<B: 'static>(tensor: &Tensor) -> Result<&B> {
     typed(any_buffer_of(tensor))
 }
 

@@ -173,7 +173,7 @@ impl Device {
         buffers.into_iter().zip(specs).map(|(buffer, spec)| self.wrap(buffer, spec)).collect()
     }
 
-    pub(super) fn wrap(&self, buffer: AnyBuffer, spec: &Spec) -> Result<Tensor> {
+    pub(crate) fn wrap(&self, buffer: AnyBuffer, spec: &Spec) -> Result<Tensor> {
         let tensor = buffer.downcast_ref::<Tensor>();
         if self.device_type() == "CPU" {
             let tensor = tensor.ok_or_else(|| error!(Internal, "a kernel for the CPU must return `Tensor`s"))?;

@@ -33,6 +33,8 @@ mod registry;
 mod replicated;
 pub(crate) mod routine;
 
+#[cfg(feature = "pjrt")]
+pub(crate) use buffers::buffer_of;
 pub(crate) use buffers::owns_its_buffer;
 pub use collectives::ReplicaGroup;
 pub use custom::{CustomDevice, DeviceCall};
@@ -51,6 +53,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 struct Guide;
 
 /// Nothing here leaves its data half changed, so a panic elsewhere does not spoil it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -41,7 +41,7 @@ pub fn check(case: &Case, way: Way, inputs: &[Tensor], function: Function) -> Ou
 }
 
 /// The gradient for each source of what `function` returns, weighted by `seeds`.
-fn pull(sources: &Tensors, seeds: &Tensors, function: &dyn Fn() -> Result<Tensors>) -> Result<Tensors> {
+pub fn pull(sources: &Tensors, seeds: &Tensors, function: &dyn Fn() -> Result<Tensors>) -> Result<Tensors> {
     let (tape, watched) = (GradientTape::new(), sources.iter().flatten().collect::<Vec<_>>());
     tape.watch(&watched);
     let outputs = function()?;
@@ -52,7 +52,7 @@ fn pull(sources: &Tensors, seeds: &Tensors, function: &dyn Fn() -> Result<Tensor
 }
 
 /// The tangent of each float that `function` returns.
-fn push(sources: &Tensors, tangents: &Tensors, function: &dyn Fn() -> Result<Tensors>) -> Result<Tensors> {
+pub fn push(sources: &Tensors, tangents: &Tensors, function: &dyn Fn() -> Result<Tensors>) -> Result<Tensors> {
     let forward = ForwardAccumulator::new();
     for (source, tangent) in sources.iter().zip(tangents).filter_map(|(x, t)| x.as_ref().zip(t.as_ref())) {
         forward.watch(source, tangent);
