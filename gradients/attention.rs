@@ -60,9 +60,12 @@ impl Unfused {
     /// The attention whose query is input `first`.
     fn new(b: &Backward, first: usize) -> Self {
         let [q, k, v] = [0, 1, 2].map(|index| b.input(first + index).widened());
-        let ([batch, heads, queries, _], keys) = (q.dims(), k.shape()[2]);
-        let (q, p) = grouped_weights(&q, &k, (b.input_count() > first + 3).then(|| b.input(first + 3)), b.attrs());
-        Self { q, k, v, p, scale: b.attrs().float("scale"), scores_shape: [batch, heads, queries, keys] }
+        let ([batch, heads, queries, _], keys, scale) = (q.dims(), k.shape()[2], b.attrs().float("scale"));
+        let mask = (b.input_count() > first + 3).then(|| b.input(first + 3));
+        let seen = Seen::new(&q, &k, mask, causal_offset(b.attrs()));
+        let (k, v) = (seen.keys(k), seen.keys(v));
+        let (q, p) = grouped_weights(&seen.queries(q), &k, &seen, scale);
+        Self { q, k, v, p, scale, scores_shape: [batch, heads, queries, keys] }
     }
 
     /// Something with a row for each query, in the shape of `q`.

@@ -13,7 +13,10 @@ pub(super) fn register(rules: &mut Rules) {
         let (h, g, logits, labels) = (b.upstream(0).widened(), b.input(0).widened(), b.input(1).widened(), b.input(2));
         let dg =
             b.if_wanted(0, || Ok((&h * fused(b, &g.ones_like(), &logits, labels)?).sum(-1).into_sum_to(g.shape())));
-        let dlogits = b.if_wanted(1, || Ok(run_binary(&SOFTMAX_GRAD, &h * row_weights(b, &g)?, logits.softmax(-1))));
+        let counts = labels.cast(DType::I64).ne(b.attrs().int("ignore_index"));
+        // An ignored row may have no softmax.
+        let softmax = || counts.unsqueeze(-1).select(&logits, 0.0).softmax(-1);
+        let dlogits = b.if_wanted(1, || Ok(run_binary(&SOFTMAX_GRAD, &h * row_weights(b, &g, &counts)?, softmax())));
         let narrowed = |d: Option<Result<Tensor>>| d.map(|d| d.map(|d| d.into_dtype(b.input(0).dtype()))).transpose();
         Ok([narrowed(dg)?, narrowed(dlogits)?, None])
     });
@@ -24,8 +27,7 @@ fn fused(b: &Backward, g: &Tensor, logits: &Tensor, labels: &Tensor) -> Result<T
 }
 
 /// The gradient of each row's own loss.
-fn row_weights(b: &Backward, g: &Tensor) -> Result<Tensor> {
-    let counts = b.input(2).cast(DType::I64).ne(b.attrs().int("ignore_index"));
+fn row_weights(b: &Backward, g: &Tensor, counts: &Tensor) -> Result<Tensor> {
     let is_mean = Reduction::of(b.attrs())? == Reduction::Mean;
     let g = if is_mean { g / counts.cast(g.dtype()).sum(..).maximum(1.0) } else { g.clone() };
     Ok(counts.select(g, 0.0).unsqueeze(-1))

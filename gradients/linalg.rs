@@ -1,73 +1,105 @@
 use super::{Backward, Contribution, Rules, Saves};
 use crate::eager::context::Stage;
+use crate::eager::observers::no_grad;
 use crate::eager::{attrs, try_run};
 use crate::error::{Error, Result};
+use crate::ops::Keep;
 use crate::ops::linalg::Triangle::{Lower, Upper};
-use crate::ops::linalg::determinants::{COFACTORS, DET, SLOGDET};
+use crate::ops::linalg::determinants::{COFACTORS, COFACTORS_GRAD, DET, SLOGDET};
 use crate::ops::linalg::factors::{CHOLESKY, EIGH, EIGVALSH, QR, SVD, SVDVALS};
 use crate::ops::linalg::systems::{INVERSE, SOLVE, SOLVE_TRIANGULAR};
 use crate::tensor::Tensor;
 
 pub(super) fn register(rules: &mut Rules) {
     let matrix_and_solution = Saves::input(0) | Saves::OUTPUTS;
-    rules.add(&INVERSE, Saves::OUTPUTS, |b| [-b.output(0).t().matmul(b.upstream(0)).matmul(b.output(0).t())]);
-    rules.add(&SOLVE, matrix_and_solution, |b| Ok(of_system(b, b.input(0).t().solve(b.upstream(0))?, |da| da)));
+    rules.add(&INVERSE, Saves::OUTPUTS, |b| {
+        let transposed = b.output(0).widened().t();
+        [like_input(b, -transposed.matmul(b.upstream(0).widened()).matmul(&transposed))]
+    });
+    rules.add(&SOLVE, matrix_and_solution, |b| {
+        Ok(of_system(b, b.input(0).widened().t().solve(b.upstream(0).widened())?, |da| da))
+    });
     rules.add(&SOLVE_TRIANGULAR, matrix_and_solution, |b| {
-        let upper = b.attrs().bool("upper");
-        let db = b.input(0).t().solve_triangular(b.upstream(0), if upper { Lower } else { Upper })?;
+        let (upper, g) = (b.attrs().bool("upper"), b.upstream(0).widened());
+        let db = b.input(0).widened().t().solve_triangular(g, if upper { Lower } else { Upper })?;
         Ok(of_system(b, db, |da| if upper { da.triu(0) } else { da.tril(0) }))
     });
     rules.add(&DET, Saves::INPUTS, |b| {
-        Ok([per_matrix(b.upstream(0)) * try_run(&COFACTORS, [b.input(0).into()], attrs!())?])
+        Ok([like_input(b, per_matrix(b.upstream(0)) * try_run(&COFACTORS, [b.input(0).widened().into()], attrs!())?)])
     });
-    rules.add(&COFACTORS, Saves::INPUTS | Saves::OUTPUTS, |b| {
-        let inverse = b.input(0).inverse().map_err(needs_full_rank("the second derivative of Det"))?.t();
-        let (g, cofactors) = (b.upstream(0), b.output(0));
-        Ok([per_matrix(&(g * cofactors).sum([-2, -1])) * &inverse - inverse.matmul(g.t()).matmul(cofactors)])
+    rules.add(&COFACTORS, Saves::INPUTS, |b| Ok([cofactors_gradient(b.input(0), b.upstream(0))?]));
+    rules.add(&COFACTORS_GRAD, Saves::INPUTS, |b| {
+        let (h, a, g) = (b.upstream(0), b.input(0), b.input(1));
+        let da = b.if_wanted(0, || third_derivative_of_det(&a.widened(), &g.widened(), &h.widened()));
+        Ok([da.transpose()?.map(|da| like_input(b, da)), b.if_wanted(1, || cofactors_gradient(a, h)).transpose()?])
     });
     rules.add(&SLOGDET, Saves::INPUTS, |b| match b.try_upstream(1) {
         Some(g) => {
-            let inverse = b.input(0).inverse().map_err(needs_full_rank("the gradient of SLogDet"))?;
-            Ok([(per_matrix(g) * inverse.t()).into()])
+            let inverse = b.input(0).widened().inverse().map_err(needs_full_rank("the gradient of SLogDet"))?;
+            Ok([like_input(b, per_matrix(g) * inverse.t()).into()])
         }
         None => Ok([Contribution::ZERO]),
     });
     rules.add(&CHOLESKY, Saves::OUTPUTS, |b| {
-        let upper = b.output(0).t();
-        let inner = mirrored_lower(&upper.matmul(b.upstream(0).tril(0))) * 0.5;
-        Ok([upper.solve_triangular(upper.solve_triangular(inner, Upper)?.t(), Upper)?])
+        let upper = b.output(0).widened().t();
+        let inner = mirrored_lower(&upper.matmul(b.upstream(0).widened().tril(0))) * 0.5;
+        Ok([like_input(b, upper.solve_triangular(upper.solve_triangular(inner, Upper)?.t(), Upper)?)])
     });
     rules.add(&EIGVALSH, Saves::INPUTS, |b| {
-        let (_, v) = b.input(0).eigh()?;
-        Ok([scaled_columns(&v, b.upstream(0)).matmul(v.t())])
+        let (w, v) = b.input(0).widened().eigh()?;
+        Ok([like_input(b, scaled_columns(&v, &(b.upstream(0).widened() * steep_at_ties(&w))).matmul(v.t()))])
     });
     rules.add(&EIGH, Saves::OUTPUTS, |b| {
-        let (w, v, mut inner) = (b.output(0), b.output(1), b.upstream(0).diag_embed(0));
+        let [w, v, gw] = [b.output(0), b.output(1), b.upstream(0)].map(Tensor::widened);
+        let mut inner = gw.diag_embed(0);
         if let Some(gv) = b.try_upstream(1) {
-            inner += over_gaps(skew(v.t().matmul(gv)), w) * 0.5;
+            let is_used = no_grad(|| gw.ne(0.0).logical_or(gv.any(-2)));
+            inner += skew(v.t().matmul(gv.widened())) * 0.5 / gaps(&w, &is_used);
         }
-        [v.matmul(inner).matmul(v.t())]
+        [like_input(b, scaled_columns(&v, &steep_at_ties(&w)).matmul(inner).matmul(v.t()))]
     });
     rules.add(&SVDVALS, Saves::INPUTS, |b| {
-        let (u, _, vt) = b.input(0).svd()?;
-        Ok([scaled_columns(&u, b.upstream(0)).matmul(vt)])
+        let (u, s, vt) = b.input(0).widened().svd()?;
+        let g = b.upstream(0).widened() * steep_at_ties(&with_null_space(b, &s));
+        Ok([like_input(b, scaled_columns(&u, &g).matmul(vt))])
     });
     rules.add(&SVD, Saves::OUTPUTS, |b| {
-        let (u, s, vt) = (b.output(0), b.output(1), b.output(2));
-        let mut da = scaled_columns(u, b.upstream(1)).matmul(vt);
-        if let Some(gu) = b.try_upstream(0) {
-            da += through_singular_vectors(gu, u, s, vt);
+        let [u, s, vt, gs] = [b.output(0), b.output(1), b.output(2), b.upstream(1)].map(Tensor::widened);
+        let (gu, gv) = (b.try_upstream(0).map(Tensor::widened), b.try_upstream(2).map(|gvt| gvt.widened().t()));
+        let is_used = no_grad(|| gu.iter().chain(&gv).fold(gs.ne(0.0), |is_used, g| is_used.logical_or(g.any(-2))));
+        let mut da = scaled_columns(&u, &gs).matmul(&vt);
+        if let Some(gu) = gu {
+            da += through_singular_vectors(&gu, [&u, &s, &vt], &is_used);
         }
-        if let Some(gvt) = b.try_upstream(2) {
-            da += through_singular_vectors(&gvt.t(), &vt.t(), s, &u.t()).t();
+        if let Some(gv) = gv {
+            da += through_singular_vectors(&gv, [&vt.t(), &s, &u.t()], &is_used).t();
         }
-        [da]
+        [like_input(b, da * steep_at_ties(&with_null_space(b, &s)).unsqueeze(-1))]
     });
     rules.add(&QR, Saves::OUTPUTS, |b| -> Result<_> {
-        let (q, r, gq, gr) = (b.output(0), b.output(1), b.upstream(0), b.upstream(1));
-        let times_r_transposed = gq + q.matmul(mirrored_lower(&(r.matmul(gr.t()) - gq.t().matmul(q))));
-        Ok([r.solve_triangular(times_r_transposed.t(), Upper).map_err(needs_full_rank("the gradient of Qr"))?.t()])
+        let [q, r, gq, gr] = [b.output(0), b.output(1), b.upstream(0), b.upstream(1)].map(Tensor::widened);
+        let times_r_transposed = &gq + q.matmul(mirrored_lower(&(r.matmul(gr.t()) - gq.t().matmul(&q))));
+        let da = r.solve_triangular(times_r_transposed.t(), Upper).map_err(needs_full_rank("the gradient of Qr"))?;
+        Ok([like_input(b, da.t())])
     });
+}
+
+/// The rules see half floats as f32, and round once.
+fn like_input(b: &Backward, gradient: Tensor) -> Tensor {
+    gradient.into_dtype(b.input_spec(0).dtype())
+}
+
+fn cofactors_gradient(a: &Tensor, g: &Tensor) -> Result<Tensor> {
+    try_run(&COFACTORS_GRAD, [a.into(), g.into()], attrs!())
+}
+
+/// With X = A⁻¹G and Y = A⁻¹H, the second derivative along G and H is det A (tr X tr Y - tr XY). This is its gradient.
+fn third_derivative_of_det(a: &Tensor, g: &Tensor, h: &Tensor) -> Result<Tensor> {
+    let inverse = a.inverse().map_err(needs_full_rank("the third derivative of Det"))?;
+    let (x, y, trace) = (inverse.matmul(g), inverse.matmul(h), |it: &Tensor| per_matrix(&it.diagonal(0).sum(-1)));
+    let (xy, both) = (x.matmul(&y), trace(&x) * trace(&y));
+    let turned = (&xy + y.matmul(&x) - &x * trace(&y) - &y * trace(&x)).matmul(&inverse);
+    Ok((turned + inverse * (both - trace(&xy))).t() * per_matrix(&a.det()))
 }
 
 /// The op that failed is one that the user never called, so this names the one that they did.
@@ -80,22 +112,24 @@ fn needs_full_rank(derivative: &str) -> impl FnOnce(Error) -> Error {
 
 /// The gradients of `a` and `b` in `a x = b`, from that of `b`. `mask` zeroes what the op does not read of `a`.
 fn of_system(b: &Backward, db: Tensor, mask: impl FnOnce(Tensor) -> Tensor) -> [Option<Tensor>; 2] {
-    let da = b.if_wanted(0, || mask(-db.matmul(b.output(0).t())).into_sum_to(b.input_spec(0).shape()));
-    [da, b.if_wanted(1, || db.into_sum_to(b.input_spec(1).shape()))]
+    let da = b.if_wanted(0, || mask(-db.matmul(b.output(0).widened().t())).into_sum_to(b.input_spec(0).shape()));
+    [da, b.if_wanted(1, || db.into_sum_to(b.input_spec(1).shape()))].map(|it| Some(like_input(b, it?)))
 }
 
 /// What the gradient of U adds to that of `U S Vᵀ`: a turn within U's span, and a tilt out of it.
-fn through_singular_vectors(gu: &Tensor, u: &Tensor, s: &Tensor, vt: &Tensor) -> Tensor {
-    let within = u.t().matmul(gu);
-    let mut left = scaled_columns(&u.matmul(over_gaps(skew(within.clone()), &s.square())), s);
+fn through_singular_vectors(gu: &Tensor, [u, s, vt]: [&Tensor; 3], is_used: &Tensor) -> Tensor {
+    let (within, own) = (u.t().matmul(gu), s.unsqueeze(-2));
+    // sⱼ / (sⱼ² - sᵢ²), with no square to overflow.
+    let sums = &own + s.unsqueeze(-1);
+    let mut left = u.matmul(skew(within.clone()) * (&own / sums.eq(0.0).select(1.0, sums)) / gaps(s, is_used));
     if u.shape()[u.rank() - 2] > u.shape()[u.rank() - 1] {
-        left += (gu - u.matmul(within)) / s.unsqueeze(-2);
+        left += (gu - u.matmul(within)) / is_used.logical_or(s.ne(0.0)).select(s, 1.0).unsqueeze(-2);
     }
     left.matmul(vt)
 }
 
 fn per_matrix(scalars: &Tensor) -> Tensor {
-    scalars.unsqueeze(-1).unsqueeze(-1)
+    scalars.widened().unsqueeze(-1).unsqueeze(-1)
 }
 
 fn scaled_columns(matrix: &Tensor, factors: &Tensor) -> Tensor {
@@ -110,7 +144,27 @@ fn mirrored_lower(matrix: &Tensor) -> Tensor {
     matrix.tril(0) + matrix.tril(-1).t()
 }
 
-/// Divides element (i, j) of a matrix whose diagonal is zero by `values[j] - values[i]`.
-fn over_gaps(matrix: Tensor, values: &Tensor) -> Tensor {
-    matrix / (values.unsqueeze(-2) - values.unsqueeze(-1) + values.ones_like().diag_embed(0))
+/// `values[j] - values[i]` at (i, j), to divide by. It is 1 on the diagonal, and between equal values of which nothing
+/// is used: neither the vectors nor the values, whose gradients would depend on how the vectors were chosen.
+fn gaps(values: &Tensor, is_used: &Tensor) -> Tensor {
+    let gaps = values.unsqueeze(-2) - values.unsqueeze(-1) + values.ones_like().diag_embed(0);
+    is_used.unsqueeze(-2).logical_or(is_used.unsqueeze(-1)).logical_or(gaps.ne(0.0)).select(gaps, 1.0)
+}
+
+/// Exactly 1 for each matrix, with a slope that is not finite where two of its sorted values are equal. There a second
+/// derivative needs the very terms that `gaps` leaves out, and must not seem to be known.
+fn steep_at_ties(values: &Tensor) -> Tensor {
+    let count = values.shape()[values.rank() - 1];
+    let steps =
+        values.narrow(-1, count.min(1), count.saturating_sub(1)) - values.narrow(-1, 0, count.saturating_sub(1));
+    let is_tied = steps.eq(0.0);
+    is_tied.select(is_tied.select(steps, 1.0).sqrt(), 0.0).sum(Keep(-1)) + 1.0
+}
+
+/// The singular values and, for a matrix that is not square, the zero that belongs to its null space.
+fn with_null_space(b: &Backward, s: &Tensor) -> Tensor {
+    match b.input_spec(0).shape() {
+        [.., m, n] if m != n => Tensor::concat(&[s, &s.sum(Keep(-1)).zeros_like()], -1),
+        _ => s.clone(),
+    }
 }

@@ -32,7 +32,11 @@ fn batch_norm(b: &mut Backward) -> Result<Vec<Option<Tensor>>> {
     if b.try_upstream(1).or(b.try_upstream(2)).is_some() {
         let (x, sets) = (b.input(0), Sets::of(&BATCH_NORM_GRAD, b, b.input(0).shape()));
         let (dmean, dvariance) = (sets.parameter(b.upstream(1)), sets.parameter(b.upstream(2)));
-        let dx = (sets.centre(&sets.view(x)) * dvariance * 2.0 + dmean) / (sets.shape[0] * sets.shape[2]);
+        let count = (sets.shape[0] * sets.shape[2]).max(1);
+        let mut dx = (dmean / count).broadcast_to(&sets.shape);
+        if b.try_upstream(2).is_some() {
+            dx += dvariance * (4.0 / count as f64) * sets.centre(&(sets.view(x) * 0.5));
+        }
         let dx = dx.reshape(x.shape()).into_dtype(x.dtype());
         gradients[0] = Some(gradients[0].iter().fold(dx, |dx, through_y| dx + through_y));
     }
@@ -44,9 +48,7 @@ fn second_order(b: &Backward) -> [Option<Tensor>; 3] {
     let sets = Sets::of(b.op, b, b.input(1).shape());
     let [g, x, u] = [b.input(0), b.input(1), b.upstream(0)].map(|it| sets.view(it));
     let [w, v, c] = [b.input(2), b.upstream(1), b.upstream(2)].map(|it| sets.parameter(it));
-    let deviation = sets.centre(&x);
-    let scale = (sets.mean(deviation.square()) + b.attrs().float("eps")).rsqrt();
-    let x_hat = deviation * &scale;
+    let (x_hat, scale) = sets.standardise(&x, b.attrs().float("eps"));
     let p = |h: &Tensor| (sets.centre(h) - &x_hat * sets.mean(h * &x_hat)) * &scale;
     let (h, pu) = (&g * &w, p(&u));
 
@@ -90,6 +92,21 @@ impl Sets {
 
     fn mean(&self, x: Tensor) -> Tensor {
         x.mean(Keep(self.axes))
+    }
+
+    /// x̂, and what a deviation is multiplied by to give it.
+    fn standardise(&self, x: &Tensor, eps: f64) -> (Tensor, Tensor) {
+        let deviation = self.centre(x);
+        let scale = (self.mean(deviation.square()) + eps).rsqrt();
+        if x.numel() == 0 || scale.square().is_known_finite() && scale.recip().is_known_finite() {
+            return (deviation * &scale, scale);
+        }
+        // A square may have overflowed or vanished, which it does not in units of the set's spread.
+        let [high, low] = [x.stop_gradient().max(Keep(self.axes)), x.stop_gradient().min(Keep(self.axes))];
+        let unit = if self.centred { high * 0.5 - low * 0.5 } else { high.maximum(-low) }.maximum(eps.sqrt());
+        let deviation = self.centre(&(x * 0.5)) / &unit * 2.0;
+        let scale = (self.mean(deviation.square()) + (eps.sqrt() / &unit).square()).rsqrt();
+        (deviation * &scale, scale / unit)
     }
 
     /// The second subtraction removes the rounding of a mean that dwarfs the spread.

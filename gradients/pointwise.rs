@@ -19,24 +19,54 @@ fn saved(edge: &Edge) -> &Tensor {
 }
 
 impl Rules {
-    /// `formula` takes `g` and whichever of the input and the output is saved.
+    /// `formula` takes `g` and whichever of the input and the output is saved. It rounds only once.
     pub(super) fn unary(&mut self, op: &'static Op, saves: Saves, formula: fn(Tensor, &Tensor) -> Tensor) {
-        self.add(op, saves, move |b| {
-            let edge = if saves == OUTPUT { &b.outputs[0] } else { &b.inputs[0] };
-            [formula(b.take_upstream(), saved(edge))]
-        });
+        self.add_unary(op, saves, formula, false);
+    }
+
+    /// The same for a formula of several steps, which sees half floats as f32 so that no step overflows.
+    pub(super) fn composed_unary(&mut self, op: &'static Op, saves: Saves, formula: fn(Tensor, &Tensor) -> Tensor) {
+        self.add_unary(op, saves, formula, true);
     }
 
     /// A formula for each input, with what it reads. Broadcasting is undone here.
     pub(super) fn binary(&mut self, op: &'static Op, first: (Saves, Partial), second: (Saves, Partial)) {
-        self.add(op, [first.0, second.0], move |b| {
+        self.add_binary(op, [first, second], false);
+    }
+
+    /// The same for formulas of several steps.
+    pub(super) fn composed_binary(&mut self, op: &'static Op, first: (Saves, Partial), second: (Saves, Partial)) {
+        self.add_binary(op, [first, second], true);
+    }
+
+    fn add_unary(&mut self, op: &'static Op, saves: Saves, formula: fn(Tensor, &Tensor) -> Tensor, is_composed: bool) {
+        self.add(op, saves, move |b| {
+            let edge = if saves == OUTPUT { &b.outputs[0] } else { &b.inputs[0] };
+            let (g, x) = (b.take_upstream(), saved(edge));
+            match is_composed && g.dtype().is_half() {
+                true => [formula(g.widened(), &x.widened()).into_dtype(g.dtype())],
+                false => [formula(g, x)],
+            }
+        });
+    }
+
+    fn add_binary(&mut self, op: &'static Op, partials: [(Saves, Partial); 2], is_composed: bool) {
+        self.add(op, partials.map(|partial| partial.0), move |b| {
             let (g, x, y) = (b.take_upstream(), saved(&b.inputs[0]), saved(&b.inputs[1]));
-            let dx = |g| Some(first.1(g, x, y).into_sum_to(b.input_spec(0).shape()));
-            let dy = |g| Some(second.1(g, x, y).into_sum_to(b.input_spec(1).shape()));
+            let gradient = |input: usize, g: Tensor| {
+                let ((saves, formula), spec) = (partials[input], b.input_spec(input));
+                // Terms that are to be summed may be too large or too small for a half float.
+                if g.dtype().is_half() && (is_composed || saves != NOTHING && spec.shape() != g.shape()) {
+                    let [x, y] =
+                        [(0, x), (1, y)].map(|(at, it)| if saves.has_input(at) { it.widened() } else { it.clone() });
+                    return Some(formula(g.widened(), &x, &y).into_sum_to(spec.shape()).into_dtype(spec.dtype()));
+                }
+                Some(formula(g, x, y).into_sum_to(spec.shape()))
+            };
             match (b.wants(0), b.wants(1)) {
-                (true, true) => [dx(g.clone()), dy(g)],
-                (true, false) => [dx(g), None],
-                (false, _) => [None, dy(g)],
+                (true, true) => [gradient(0, g.clone()), gradient(1, g)],
+                (true, false) => [gradient(0, g), None],
+                (false, _) => [None, gradient(1, g)],
             }
         });
     }

@@ -3,7 +3,7 @@ use super::{Backward, Rules, Saves};
 use crate::error::Result;
 use crate::ops::Keep;
 use crate::ops::reduce::*;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&SUM, Saves::NOTHING, |b| Ok([spread(b, b.upstream(0))?]));
@@ -18,16 +18,18 @@ pub(super) fn register(rules: &mut Rules) {
         });
     }
     rules.add(&PROD, Saves::INPUTS, |b| {
-        let others = product_of_others(&b.input(0).widened(), b.attrs().ints("axes"));
-        Ok([spread(b, b.upstream(0))? * others.into_dtype(b.input(0).dtype())])
+        // In f64, since a partial product may lie far outside the range of the result.
+        let [g, x] = [b.upstream(0), b.input(0)].map(|it| it.clone().into_dtype(DType::F64));
+        Ok([(spread(b, &g)? * product_of_others(&x, b.attrs().ints("axes"))).into_dtype(b.input(0).dtype())])
     });
 }
 
 /// `g` in equal shares for the chosen elements of a reduction's input.
 pub(super) fn shared_among(b: &Backward, chosen: &Tensor, g: &Tensor) -> Tensor {
-    let chosen = chosen.cast(g.dtype().widened());
-    let ties = chosen.sum(Keep(b.attrs().ints("axes")));
-    (chosen * (g.widened() / ties)).into_dtype(g.dtype())
+    let ties = chosen.sum(Keep(b.attrs().ints("axes"))).cast(g.dtype().widened());
+    // A NaN is equal to nothing, and then 0 / 0 passes it on.
+    let [share, rest] = [g.widened() / &ties, 0.0 / ties].map(|it| it.into_dtype(g.dtype()));
+    chosen.select(share, rest)
 }
 
 /// For each element, the product of the others that it is reduced with. With no division, zeros are no special case.

@@ -1,12 +1,14 @@
 use super::{Backward, Rules, Saves};
 use crate::eager::{attrs, run};
 use crate::ops::scans::*;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&CUMSUM, Saves::NOTHING, |b| [b.upstream(0).flip(axis(b)).cumsum(axis(b)).flip(axis(b))]);
-    rules.add(&CUMPROD, Saves::INPUTS | Saves::OUTPUTS, |b| {
-        [carried_back(b.upstream(0), b.input(0), axis(b)) * previous(b.output(0), 1.0, axis(b))]
+    rules.add(&CUMPROD, Saves::INPUTS, |b| {
+        // In f64, since either factor may lie far outside the range of their product.
+        let [g, x] = [b.upstream(0), b.input(0)].map(|it| it.clone().into_dtype(DType::F64));
+        [(carried_back(&g, &x, axis(b)) * previous(&x.cumprod(axis(b)), 1.0, axis(b))).into_dtype(b.input(0).dtype())]
     });
     rules.add(&RECURRENCE, [Saves::input(1), Saves::input(1) | Saves::OUTPUTS], |b| {
         let dx = carried_back(b.upstream(0), b.input(1), axis(b));

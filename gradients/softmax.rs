@@ -9,10 +9,10 @@ use crate::tensor::Tensor;
 pub(super) fn register(rules: &mut Rules) {
     rules.unary(&SOFTMAX, OUTPUT, |g, y| run_binary(&SOFTMAX_GRAD, g, y));
     rules.unary(&LOG_SOFTMAX, OUTPUT, |g, y| run_binary(&LOG_SOFTMAX_GRAD, g, y));
-    rules.binary(&SOFTMAX_GRAD,
+    rules.composed_binary(&SOFTMAX_GRAD,
         (SECOND, |h, _, y| run_binary(&SOFTMAX_GRAD, h, y)),
         (INPUTS, |h, g, y| &h * (g - dot(g, y)) - g * dot(&h, y)));
-    rules.binary(&LOG_SOFTMAX_GRAD,
+    rules.composed_binary(&LOG_SOFTMAX_GRAD,
         (SECOND, |h, _, y| &h - dot(&h, &y.exp())),
         (INPUTS, |h, g, y| -h * y.exp() * g.sum(Keep(-1))));
 }

@@ -229,7 +229,7 @@ impl Plan {
         if tensor.shape() != variable.shape() {
             return refuse("of another shape", format!(" is {:?} for {:?}", tensor.shape(), variable.shape()));
         }
-        if tensor.dtype() != variable.dtype() && !options.cast {
+        if variable.dtype_for(tensor.dtype()) != variable.dtype() && !options.cast {
             let detail = format!(" is {} for {}", tensor.dtype(), variable.dtype());
             return refuse("of another dtype (see `LoadOptions::cast`)", detail);
         }

@@ -5,6 +5,7 @@
 
 use bytemuck::Pod;
 
+use super::math::Real;
 use super::pool::Scratch;
 use super::simd::vectorized;
 use super::threads::parallel_chunks;
@@ -55,6 +56,14 @@ pub(crate) fn fold<T: Pod + Send + Sync>(
     if let Some(partial) = partial {
         fold(&partial, [blocks, inner], out, identity, combine);
     }
+}
+
+/// Whether there is no infinity and no NaN.
+pub(crate) fn all_finite<T: Real>(values: &[T]) -> bool {
+    vectorized(
+        #[inline(always)]
+        || values.iter().fold(true, |finite, x| finite & (x.abs() < T::infinity())),
+    )
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Summary;
-use crate::{Code, DType, Error, Module, Result, Variable, no_grad};
+use crate::{Code, DType, Error, Module, Result, Tensor, Variable, no_grad};
 
 /// Methods for every [`Module`].
 ///
@@ -60,6 +60,7 @@ pub trait ModuleExt: Module {
     }
 
     /// The model with new variables in place of its own, where those that hold floats have this dtype.
+    /// In a model of half floats, a [`BatchNorm`](super::BatchNorm)'s running statistics are f32.
     ///
     /// # Panics
     /// If `dtype` is not a float.
@@ -105,8 +106,9 @@ fn replace_variables(module: &mut dyn Module, float: Option<DType>) {
     module.visit_mut("", &mut |_, variable| {
         let replacement = replacements.entry(variable.id()).or_insert_with(|| {
             let dtype = float.filter(|_| variable.dtype().is_float()).unwrap_or(variable.dtype());
-            let value = no_grad(|| variable.read().cast(dtype));
+            let value = no_grad(|| variable.read().cast(variable.dtype_for(dtype)));
             let new = if variable.is_buffer() { Variable::buffer(value) } else { Variable::new(value) };
+            let new = new.statistic(variable.is_statistic());
             new.set_trainable(variable.is_trainable());
             variable.name().into_iter().fold(new, Variable::named)
         });
@@ -123,16 +125,27 @@ fn blend(ours: &[(String, Variable)], theirs: &[(String, Variable)], share: f64)
         assert!(a == b, "cannot blend models that differ: one has {} where the other has {}", describe(a), describe(b));
     }
     let mut seen = HashSet::new();
-    for ((_, ours), (_, theirs)) in
-        ours.iter().zip(theirs).filter(|((_, ours), _)| share > 0.0 && seen.insert(ours.id()))
-    {
-        no_grad(|| {
-            let goal = theirs.read().cast(ours.dtype());
-            if share == 1.0 || !ours.dtype().is_float() {
-                ours.assign(goal)
-            } else {
-                ours.assign_add((goal - ours) * share)
-            }
-        });
+    for ((_, ours), (_, theirs)) in ours.iter().zip(theirs).filter(|((_, ours), _)| seen.insert(ours.id())) {
+        no_grad(|| move_toward(ours, &theirs.read(), share));
     }
+}
+
+/// Moves a variable a share of the way to `goal`, and rounds once.
+#[track_caller]
+pub(super) fn move_toward(variable: &Variable, goal: &Tensor, share: f64) {
+    if share == 0.0 {
+        return;
+    }
+    if share == 1.0 || !variable.dtype().is_float() {
+        return variable.assign(goal.cast(variable.dtype()));
+    }
+    let start = variable.read().widened();
+    let goal = goal.clone().into_dtype(start.dtype());
+    let step = (&goal - &start) * share;
+    // Between infinities, or across the whole range, there is no finite step.
+    let end = match step.is_known_finite() {
+        true => step + start,
+        false => step.is_finite().select(&step + &start, start * (1.0 - share) + goal * share),
+    };
+    variable.assign(end.into_dtype(variable.dtype()));
 }

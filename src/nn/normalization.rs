@@ -2,6 +2,7 @@
 
 use super::Mode;
 use super::layer::layers;
+use super::module_ext::move_toward;
 use crate::{DType, Tensor, Variable, module, no_grad};
 
 const EPS: f64 = 1e-5;
@@ -123,6 +124,8 @@ impl GroupNorm {
 
 /// Normalises each channel of `[batch, channels, ..]`: by the batch's statistics in training, and otherwise by their
 /// running averages. It stands for PyTorch's `BatchNorm1d`, `2d` and `3d`.
+///
+/// In a layer of half floats the running averages are f32, and load from either.
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     /// `[channels]`.
@@ -147,8 +150,8 @@ impl BatchNorm {
         Self {
             weight: Variable::new(ones(channels)),
             bias: Variable::new(zeros(channels)),
-            running_mean: Variable::buffer(zeros(channels)),
-            running_var: Variable::buffer(ones(channels)),
+            running_mean: Variable::buffer(zeros(channels)).statistic(true),
+            running_var: Variable::buffer(ones(channels)).statistic(true),
             num_batches_tracked: Variable::buffer(Tensor::new(0i64)),
             momentum: 0.1,
             eps: EPS,
@@ -180,23 +183,24 @@ impl BatchNorm {
     pub fn forward(&self, x: &Tensor, mode: Mode) -> Tensor {
         let (shape, channels) = (x.shape(), self.weight.shape()[0]);
         assert!(shape.get(1) == Some(&channels), "BatchNorm needs [batch, {channels}, ..], but got {shape:?}");
+        let dtype = self.weight.dtype();
+        assert!(x.dtype() == dtype, "BatchNorm's weights are {dtype}, but its input is {}: `cast` it", x.dtype());
+        let (x, [weight, bias]) = (x.widened(), [&self.weight, &self.bias].map(|it| it.read().widened()));
         if !mode.is_training() {
             let per_channel = [vec![channels], vec![1; x.rank() - 2]].concat();
-            let scale = (&self.running_var + self.eps).rsqrt() * &self.weight;
-            let centred = x - self.running_mean.read().reshape(&per_channel);
-            return centred * scale.reshape(&per_channel) + self.bias.read().reshape(&per_channel);
+            let scale = (self.running_var.read().widened() + self.eps).rsqrt() * weight;
+            let centred = x - self.running_mean.read().widened().reshape(&per_channel);
+            return (centred * scale.reshape(&per_channel) + bias.reshape(&per_channel)).into_dtype(dtype);
         }
         let count = x.numel() / channels.max(1);
         assert!(count > 1, "BatchNorm cannot train on {shape:?}, as a variance needs two values: drop such a batch");
-        let (y, mean, variance) = x.batch_norm(&self.weight, &self.bias, self.eps);
+        let (y, mean, variance) = x.batch_norm(weight, bias, self.eps);
         no_grad(|| {
-            let unbiased = variance * (count as f64 / (count - 1) as f64);
-            for (average, latest) in [(&self.running_mean, mean), (&self.running_var, unbiased)] {
-                average.assign_add((latest.cast(average.dtype()) - average) * self.momentum);
-            }
+            move_toward(&self.running_mean, &mean, self.momentum);
+            move_toward(&self.running_var, &(variance * (count as f64 / (count - 1) as f64)), self.momentum);
             self.num_batches_tracked.assign_add(1);
         });
-        y
+        y.into_dtype(dtype)
     }
 }
 

@@ -38,9 +38,6 @@ define_ops!(
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
 
-/// From so many keys on, one query is quicker in ordinary ops.
-const MANY_KEYS: usize = 64;
-
 /// Which keys each query of [`Tensor::attention`] sees, and how its scores are scaled.
 #[derive(Clone, Debug, Default)]
 pub struct AttentionOptions {
@@ -86,7 +83,8 @@ impl AttentionOptions {
 
 impl Tensor {
     /// `softmax(self · keyᵀ · scale + mask) · value`, for queries `[.., queries, features]`, keys
-    /// `[.., keys, features]` and values `[.., keys, width]`. A query that sees no key gives zeros.
+    /// `[.., keys, features]` and values `[.., keys, width]`. A query that sees no key gives zeros, and a
+    /// hidden key changes nothing, even if it or its value is infinite or NaN.
     ///
     /// The leading axes broadcast. With `[batch, heads, positions, features]`, keys and values may also have fewer
     /// heads than the queries, and then each serves a run of neighbouring query heads.
@@ -118,8 +116,9 @@ impl Tensor {
         let given: Vec<&Tensor> = [self, &key, &key].into_iter().chain(&options.mask).collect();
         let checked = leading_axes(&given).and_then(|_| same_float(&[self.spec(), key.spec()]));
         or_refuse("AttentionWeights", &given, checked);
-        let scores = self.widened().matmul(key.widened().t()) * options.scale_for(self);
-        weights(scores, options.mask.as_ref(), options.causal.then_some(options.offset)).into_dtype(self.dtype())
+        let seen = Seen::new(self, &key, options.mask.as_ref(), options.causal.then_some(options.offset));
+        let scores = (seen.queries(self.widened()) * options.scale_for(self)).matmul(seen.keys(key.widened()).t());
+        seen.weights(scores).into_dtype(self.dtype())
     }
 
     #[track_caller]
@@ -141,55 +140,98 @@ impl Tensor {
             inputs.push(mask.into());
         }
         let attrs = attrs!(scale = scale, causal = options.causal, offset = options.offset);
-        let result = match (inputs[0].dims(), inputs[1].dims()) {
-            ([_, _, 1, _], [_, _, keys, _]) if keys >= MANY_KEYS => for_one_query(&inputs, &attrs),
-            _ => run_all(&ATTENTION, inputs, attrs).or_panic().remove(0),
-        };
+        let result = run_all(&ATTENTION, inputs, attrs).or_panic().remove(0);
         if leading.len() == 2 { result } else { result.reshape([&leading, &result.shape()[2..]].concat()) }
     }
 }
 
-/// A step of decoding would use one lane of the kernel's vectors, and its scores are no larger than its keys anyway.
-#[track_caller]
-fn for_one_query(inputs: &[Input], attrs: &Attrs) -> Tensor {
-    let given: Vec<&Tensor> = inputs.iter().map(|input| &**input).collect();
-    let specs: Vec<_> = given.iter().map(|input| input.spec()).collect();
-    let spec = or_refuse("Attention", &given, infer(&specs, attrs)).remove(0);
-    let (_, weights) = grouped_weights(&given[0].widened(), &given[1].widened(), given.get(3).copied(), attrs);
-    weights.matmul(given[2].widened()).reshape(spec.shape()).into_dtype(spec.dtype())
+/// Attention's masking in ordinary ops, on widened floats.
+pub(crate) struct Seen {
+    /// Whether each query sees each key, with two axes or more. `None` if all do.
+    visible: Option<Tensor>,
+    /// A float mask.
+    added: Option<Tensor>,
+    /// Only a mask can hide every key from a query.
+    is_masked: bool,
+}
+
+impl Seen {
+    #[track_caller]
+    pub(crate) fn new(query: &Tensor, key: &Tensor, mask: Option<&Tensor>, causal_offset: Option<usize>) -> Self {
+        let positions = |count| Tensor::arange(0, count, 1, DType::I64).placed_like(query);
+        Self::by_positions([query, key].map(|x| x.shape()[x.rank() - 2]), mask, causal_offset, &positions)
+    }
+
+    #[track_caller]
+    fn by_positions(
+        [queries, keys]: [usize; 2],
+        mask: Option<&Tensor>,
+        causal_offset: Option<usize>,
+        positions: &dyn Fn(usize) -> Tensor,
+    ) -> Self {
+        let added = mask.filter(|mask| mask.dtype() != DType::Bool).map(Tensor::widened);
+        let by_mask = added.as_ref().map(|added| added.ne(f64::NEG_INFINITY)).or(mask.cloned());
+        let by_order = causal_offset
+            .filter(|&offset| offset < keys.saturating_sub(1))
+            .map(|offset| positions(keys).le(positions(queries).unsqueeze(-1) + offset));
+        let visible = match (by_mask, by_order) {
+            (Some(by_mask), Some(by_order)) => Some(by_mask.logical_and(by_order)),
+            (Some(by_mask), None) if by_mask.rank() < 2 => Some(by_mask.reshape([1, by_mask.numel()])),
+            (by_mask, by_order) => by_mask.or(by_order),
+        };
+        Self { visible, added, is_masked: mask.is_some() }
+    }
+
+    /// Zeros in place of the queries that see no key, so that what they hold reaches no product.
+    #[track_caller]
+    pub(crate) fn queries(&self, query: Tensor) -> Tensor {
+        match &self.visible {
+            Some(visible) if self.is_masked && !query.is_known_finite() => visible.any(Keep(-1)).select(query, 0.0),
+            _ => query,
+        }
+    }
+
+    /// The same for the keys or values that no query sees. They may have fewer heads than the mask.
+    #[track_caller]
+    pub(crate) fn keys(&self, key: Tensor) -> Tensor {
+        let Some(visible) = self.visible.as_ref().filter(|_| !key.is_known_finite()) else { return key };
+        let mut seen = visible.any(-2);
+        if let ([batch @ .., heads, keys], &[.., key_heads, _, _]) = (seen.shape(), key.shape())
+            && (1..*heads).contains(&key_heads)
+        {
+            seen = seen.reshape([batch, &[key_heads, heads / key_heads, *keys]].concat()).any(-2);
+        }
+        seen.unsqueeze(-1).select(key, 0.0)
+    }
+
+    /// The softmax of the masked scores. A row that sees no key gives zeros.
+    #[track_caller]
+    pub(crate) fn weights(&self, mut scores: Tensor) -> Tensor {
+        if scores.numel() == 0 {
+            return scores;
+        }
+        if let Some(added) = &self.added {
+            scores += added;
+        }
+        if let Some(visible) = &self.visible {
+            scores = visible.select(scores, f64::NEG_INFINITY);
+        }
+        if !self.is_masked {
+            return scores.softmax(-1);
+        }
+        let sees_nothing = scores.stop_gradient().max(Keep(-1)).eq(f64::NEG_INFINITY);
+        sees_nothing.select(0.0, sees_nothing.select(0.0, scores).softmax(-1))
+    }
 }
 
 /// The queries and their weights, with the queries of all the heads that share a key head as rows of one matrix.
 #[track_caller]
-pub(crate) fn grouped_weights(query: &Tensor, key: &Tensor, mask: Option<&Tensor>, attrs: &Attrs) -> (Tensor, Tensor) {
+pub(crate) fn grouped_weights(query: &Tensor, key: &Tensor, seen: &Seen, scale: f64) -> (Tensor, Tensor) {
     let ([batch, heads, queries, features], [_, key_heads, keys, _]) = (query.dims(), key.dims());
     let rows = heads / key_heads.max(1) * queries;
     let query = query.reshape([batch, key_heads, rows, features]);
-    let scores = (&query * attrs.float("scale")).matmul(key.t()).reshape([batch, heads, queries, keys]);
-    let offset = causal_offset(attrs).filter(|&offset| offset < keys.saturating_sub(1));
-    (query, weights(scores, mask, offset).reshape([batch, key_heads, rows, keys]))
-}
-
-/// The softmax of masked scores, in ordinary ops. A row that sees no key gives zeros.
-#[track_caller]
-fn weights(mut scores: Tensor, mask: Option<&Tensor>, causal_offset: Option<usize>) -> Tensor {
-    if scores.numel() == 0 {
-        return scores;
-    }
-    if let Some(offset) = causal_offset {
-        let [queries, keys] = [2, 1].map(|from_end| scores.shape()[scores.rank() - from_end]);
-        let sees = |index: usize| index % keys <= offset.saturating_add(index / keys);
-        let visible = Tensor::from_vec((0..queries * keys).map(sees).collect(), [queries, keys]).or_panic();
-        scores = visible.placed_like(&scores).select(scores, f64::NEG_INFINITY);
-    }
-    let scores = match mask {
-        // Only a mask can hide every key.
-        None => return scores.softmax(-1),
-        Some(mask) if mask.dtype() == DType::Bool => mask.select(scores, f64::NEG_INFINITY),
-        Some(mask) => scores + mask.widened(),
-    };
-    let sees_nothing = scores.stop_gradient().max(Keep(-1)).eq(f64::NEG_INFINITY);
-    sees_nothing.select(0.0, sees_nothing.select(0.0, scores).softmax(-1))
+    let scores = (&query * scale).matmul(key.t()).reshape([batch, heads, queries, keys]);
+    (query, seen.weights(scores).reshape([batch, key_heads, rows, keys]))
 }
 
 /// The axes before the last two that queries broadcast to, and those that keys and values do.
@@ -314,7 +356,7 @@ fn attention<'a, T: Lane + Element>(call: &'a Call, first: usize) -> Attention<'
     Attention { query, key, value, mask, causal_offset, scale: T::of(call.attrs.float("scale")) }
 }
 
-fn causal_offset(attrs: &Attrs) -> Option<usize> {
+pub(crate) fn causal_offset(attrs: &Attrs) -> Option<usize> {
     attrs.bool("causal").then(|| attrs.int("offset") as usize)
 }
 
@@ -353,7 +395,7 @@ fn weights_and_statistics(inputs: &[Tensor], attrs: &Attrs) -> (Tensor, [Tensor;
     let mut scores =
         by_key_head(query, key).matmul(key.t()).reshape([batch, heads, queries, keys]) * attrs.float("scale");
     if let Some(mask) = inputs.get(3) {
-        scores += mask;
+        scores = mask.eq(f64::NEG_INFINITY).select(f64::NEG_INFINITY, scores + mask);
     }
     if let Some(offset) = causal_offset(attrs).filter(|&offset| offset < keys.saturating_sub(1)) {
         scores = Tensor::iota(keys).le(Tensor::iota(queries).unsqueeze(1) + offset).select(scores, f64::NEG_INFINITY);
@@ -365,21 +407,33 @@ fn weights_and_statistics(inputs: &[Tensor], attrs: &Attrs) -> (Tensor, [Tensor;
     } else {
         scores.max(Keep(-1)).maximum(lowest)
     };
-    let exps = (scores - &peak).exp();
+    let exps = scores.below(&peak).exp();
     let total = exps.sum(Keep(-1));
     let share = total.eq(0.0).select(0.0, total.recip());
     (by_key_head(&(exps * &share), key), [peak, share])
 }
 
+/// What keeps unseen keys and queries out of the products. Plain causal attention has none, and pays nothing.
+fn seen(inputs: &[Tensor], attrs: &Attrs) -> Seen {
+    let (mask, [queries, keys]) = (inputs.get(3), [0, 1].map(|index| inputs[index].shape()[2]));
+    let offset = causal_offset(attrs).filter(|&offset| mask.is_some() || offset < keys.saturating_sub(queries));
+    Seen::by_positions([queries, keys], mask, offset, &Tensor::iota)
+}
+
 fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let (weights, statistics) = weights_and_statistics(inputs, attrs);
     let shape = [&inputs[0].shape()[..3], &inputs[2].shape()[3..]].concat();
-    Ok(vec![weights.matmul(&inputs[2]).reshape(shape), Tensor::concat(&statistics, -1).float_bits()])
+    Ok(vec![
+        weights.matmul(seen(inputs, attrs).keys(inputs[2].clone())).reshape(shape),
+        Tensor::concat(&statistics, -1).float_bits(),
+    ])
 }
 
 /// The weights are computed as in the forward pass, so that the two are merged where they are in one graph.
 fn decompose_gradient(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let (query, key, value) = (&inputs[3], &inputs[4], &inputs[5]);
+    let seen = seen(&inputs[3..], attrs);
+    let (query, key, value) =
+        (&seen.queries(inputs[3].clone()), &seen.keys(inputs[4].clone()), seen.keys(inputs[5].clone()));
     let (weights, _) = weights_and_statistics(&inputs[3..], attrs);
     let (g, result) = (by_key_head(&inputs[0], key), by_key_head(&inputs[1], key));
     let of_scores = (g.matmul(value.t()) - (&g * result).sum(Keep(-1))) * &weights * attrs.float("scale");

@@ -52,8 +52,8 @@ elementwise! {
         => .linear(Linearity::In(0))
         .with_decomposition(formula!(|x, y| x.eq(0.0).logical_and(y.eq(y)).select(0.0, x * y.log())));
     /// `x` where it is positive, and `slope · x` elsewhere.
-    LEAKY_RELU "LeakyRelu" leaky_relu(x, slope) cheap: if x > 0.0 { x } else { slope * x }
-        => .with_decomposition(formula!(|x, slope| x.gt(0.0).select(x, slope * x)));
+    LEAKY_RELU "LeakyRelu" leaky_relu(x, slope) cheap: leaky(x, slope)
+        => .with_decomposition(formula!(|x, slope| x.gt(0.0).select(x, slope * slope.eq(0.0).logical_and(x.lt(0.0)).select(-0.0, x))));
     /// `x` where it is positive, and `alpha · (eˣ - 1)` elsewhere.
     ELU "Elu" elu(x, alpha) costly: if x > 0.0 { x } else { alpha * math::expm1(x) }
         => .with_decomposition(formula!(|x, alpha| x.gt(0.0).select(x, alpha * x.expm1())));
@@ -92,6 +92,13 @@ impl Tensor {
 fn limited<T: PartialOrd>(x: T, min: T, max: T) -> T {
     let raised = if x < min { min } else { x };
     if raised > max { max } else { raised }
+}
+
+/// With no slope it is `relu`, even at -∞.
+#[inline(always)]
+fn leaky<T: Real>(x: T, slope: T) -> T {
+    let held = if (slope == T::zero()) & (x < T::zero()) { T::neg_zero() } else { x };
+    if x > T::zero() { x } else { slope * held }
 }
 
 #[inline(always)]

@@ -171,11 +171,15 @@ fn forward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (targets, reduction) = (targets(call.attrs(), &logits, &labels)?, Reduction::of(call.attrs())?);
     let mut losses = Scratch::new(labels.numel());
     kernel::forward::<T>(logits.values(), &targets, &mut losses);
-    let total = || losses.iter().fold(0.0, |total, loss| total + loss);
+    let total = |share: f64| losses.iter().fold(0.0, |total, loss| total + loss * share);
     let loss = Tensor::build(call.outputs[0].shape(), |out| match reduction {
         Reduction::None => out.iter_mut().zip(&*losses).for_each(|(out, &loss)| *out = T::of(loss)),
-        Reduction::Sum => out[0] = T::of(total()),
-        Reduction::Mean => out[0] = T::of(total() / targets.counted() as f64),
+        Reduction::Sum => out[0] = T::of(total(1.0)),
+        Reduction::Mean => {
+            // A power of two changes no bits, and leaves the sum room.
+            let share = 1.0 / losses.len().next_power_of_two() as f64;
+            out[0] = T::of(total(share) / (targets.counted() as f64 * share))
+        }
     });
     Ok(vec![loss?])
 }
@@ -205,9 +209,11 @@ fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let losses = if logits.numel() == 0 {
         filled(0.0, labels.shape(), logits.dtype())
     } else {
-        let shifted = logits - logits.max(Keep(-1));
-        let mut target = logits.gather_in_range(&labels.unsqueeze(-1), last) - logits.max(Keep(-1));
-        if smoothing > 0.0 {
+        let shifted = logits.below(&logits.max(Keep(-1)));
+        let mut target = logits.gather_in_range(&labels.unsqueeze(-1), last).below(&logits.max(Keep(-1)));
+        if smoothing == 1.0 {
+            target = shifted.mean(Keep(-1));
+        } else if smoothing > 0.0 {
             target = target * (1.0 - smoothing) + shifted.mean(Keep(-1)) * smoothing;
         }
         counts.select(shifted.exp().sum(-1).log() - target.squeeze(-1), 0.0)

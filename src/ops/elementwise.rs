@@ -63,7 +63,8 @@ macro_rules! elementwise {
         #[track_caller]
         #[inline]
         pub fn $method(&self $(, $other: impl $crate::Operand)*) -> $crate::Tensor {
-            $crate::eager::run(&$OP, [self.into() $(, $other.beside(self.dtype()))*], $crate::Attrs::new())
+            let scalars = [None $(, $other.beside_halves(self.dtype()))*];
+            $crate::ops::operand::run_with_scalars(&$OP, [self.into() $(, $other.beside(self.dtype()))*], scalars)
         }
     };
 }

@@ -2,7 +2,7 @@
 
 use super::channels::channels_last;
 use super::cross_entropy::{CROSS_ENTROPY, check_smoothing};
-use super::{Operand, same_float};
+use super::{Keep, Operand, or_refuse, same_float};
 use crate::eager::{Attrs, Input, attrs, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, layout};
@@ -194,8 +194,21 @@ impl Tensor {
                 refuse("BceWithLogits", &[self, weight], error);
             }
         }
-        let terms = (1.0 - &target) * x.softplus() - weighted(target, &pos_weight) * x.log_sigmoid();
-        reduction.apply(weighted(terms, &weight), self.dtype())
+        let terms = |x: &Tensor, target: &Tensor| {
+            x.softplus().weighted_by(&(1.0 - target))
+                - x.log_sigmoid().weighted_by(&weighted(target.clone(), &pos_weight))
+        };
+        let terms = match weight.as_ref().map(Tensor::widened) {
+            None => terms(&x, &target),
+            Some(weight) if x.is_known_finite() && target.is_known_finite() => terms(&x, &target).weighted_by(&weight),
+            // What a weight of zero hides must be kept out of the gradient too.
+            Some(weight) => {
+                let counts = x.is_finite().logical_and(target.is_finite()).logical_or(weight.ne(0.0));
+                let [x, target, weight] = [x, target, weight].map(|it| counts.select(it, 0.0));
+                terms(&x, &target).weighted_by(&weight)
+            }
+        };
+        reduction.apply(terms, self.dtype())
     }
 
     /// The mean squared error against a target of the same shape, or a Rust scalar.
@@ -236,18 +249,24 @@ impl Tensor {
         if delta <= 0.0 || delta.is_nan() {
             refuse("Huber", &[self, &target], error!(InvalidArgument, "delta must be positive, but is {delta}"));
         }
-        let error = x - target;
-        let slope = error.abs().lt(delta).select(&error, error.sign() * delta);
-        reduction.apply((error - &slope * 0.5) * slope, self.dtype())
+        let (delta, error) = (delta.min(x.dtype().largest()), x - target);
+        let size = error.abs();
+        let is_near = size.lt(delta);
+        let near = is_near.select(error, 0.0);
+        reduction.apply(is_near.select(&near * 0.5 * near, (size - delta / 2.0) * delta), self.dtype())
     }
 
     /// This tensor and a target like it, both widened.
     #[track_caller]
     fn paired(&self, name: &str, target: impl Operand) -> (Tensor, Tensor) {
-        let is_literal = target.literal().is_some();
+        if target.literal().is_some() {
+            let target = target.beside(self.dtype().widened()).into_owned();
+            or_refuse(name, &[self, &target], same_float(&[self.spec()]));
+            return (self.widened(), target);
+        }
         let target = target.beside(self.dtype());
         let checked = same_float(&[self.spec(), target.spec()]).and_then(|()| {
-            ensure!(is_literal || self.shape() == target.shape(), "the shapes differ, and a loss does not broadcast");
+            ensure!(self.shape() == target.shape(), "the shapes differ, and a loss does not broadcast");
             Ok(())
         });
         if let Err(error) = checked {
@@ -277,25 +296,45 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
         attrs!(reduction = reduction.name(), ignore_index = ignore_index, label_smoothing = smoothing)
     };
     if target.dtype().is_float() {
-        let target = classes_last(target).widened() * (1.0 - smoothing) + smoothing / classes as f64;
-        return reduction.apply(-(logits.widened().log_softmax(-1) * weighted(target, weight)).sum(-1), dtype);
+        let mut target = classes_last(target).widened();
+        if smoothing > 0.0 {
+            target = target * (1.0 - smoothing) + smoothing / classes as f64;
+        }
+        return reduction.apply(against_shares(&logits.widened(), &weighted(target, weight)), dtype);
     }
     let Some(weight) = weight else {
         return run(&CROSS_ENTROPY, [logits, target.into()], fused(reduction, smoothing));
     };
 
     let (logits, weight, labels) = (logits.widened(), weight.widened(), target.cast(DType::I64));
-    let unweighted = run(&CROSS_ENTROPY, [(&logits).into(), target.into()], fused(Reduction::None, 0.0));
     let counts = labels.ne(ignore_index);
     let row_weights = counts.select(weight.take(counts.select(&labels, 0), 0), 0.0);
-    let mut terms = unweighted * &row_weights;
+    let shares = &row_weights * (1.0 - smoothing);
+    let inputs = [without_void_rows(&logits, &shares.unsqueeze(-1)).into(), target.into()];
+    let mut terms = run(&CROSS_ENTROPY, inputs, fused(Reduction::None, 0.0)).weighted_by(&shares);
     if smoothing > 0.0 {
-        terms = terms * (1.0 - smoothing) - counts.select((logits.log_softmax(-1) * weight).mean(-1), 0.0) * smoothing;
+        terms += against_shares(&logits, &counts.unsqueeze(-1).select(weight * (smoothing / classes as f64), 0.0));
     }
     match reduction {
         Reduction::Mean => (terms.sum(..) / row_weights.sum(..)).into_dtype(dtype),
         _ => reduction.apply(terms, dtype),
     }
+}
+
+/// Each row's cross-entropy against a share for each class.
+#[track_caller]
+fn against_shares(logits: &Tensor, shares: &Tensor) -> Tensor {
+    -without_void_rows(logits, shares).log_softmax(-1).weighted_by(shares).sum(-1)
+}
+
+/// Zeros in place of each row that has no softmax and no share in the loss, so that its gradient is zero too.
+#[track_caller]
+fn without_void_rows(logits: &Tensor, shares: &Tensor) -> Tensor {
+    if logits.numel() == 0 || logits.is_known_finite() {
+        return logits.clone();
+    }
+    let has_softmax = logits.stop_gradient().max(Keep(-1)).gt(f64::NEG_INFINITY);
+    has_softmax.logical_or(shares.any(Keep(-1))).select(logits, 0.0)
 }
 
 #[track_caller]

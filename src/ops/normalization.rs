@@ -287,6 +287,7 @@ fn channel_norm<'a, T: Element>(
         weight: weight.values(),
         channels_per_group: channels / groups,
         eps: call.attrs().float("eps"),
+        units: None,
     })
 }
 

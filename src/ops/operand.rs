@@ -5,9 +5,11 @@ use std::sync::LazyLock;
 
 use super::binary::{ADD, DIV, MUL, SUB};
 use super::unary::NEG;
-use crate::eager::{Attrs, Input, Op, attrs, execute, run};
+use super::{or_refuse, same_dtype};
+use crate::eager::pointwise::Signature;
+use crate::eager::{Attrs, Input, Op, attrs, execute, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{Convert, DType, Spec, Tensor, with_element};
 
 /// A `Tensor`, `&Tensor`, `&Variable` or [`Scalar`]. A tensor passed by value may lend its memory to the result.
 pub trait Operand: IntoInput {}
@@ -21,6 +23,12 @@ pub trait IntoInput {
     /// The value of a scalar.
     fn literal(&self) -> Option<f64> {
         None
+    }
+
+    /// The value of a scalar that stands beside half floats, which may not be able to hold it.
+    #[inline(always)]
+    fn beside_halves(&self, dtype: DType) -> Option<f64> {
+        if dtype.is_half() { self.literal() } else { None }
     }
 
     #[track_caller]
@@ -97,6 +105,7 @@ impl From<Tensor> for Input<'_> {
 }
 
 /// A Rust number or `bool`. It takes the dtype of the tensor beside it, but a float never becomes an integer.
+/// In arithmetic on half floats it counts as an f32, and only the result is rounded.
 pub trait Scalar: Operand + Copy {}
 
 macro_rules! scalars {
@@ -154,7 +163,52 @@ fn integer(value: i128, dtype: DType) -> Result<Tensor> {
 #[inline]
 pub(crate) fn run_binary(op: &'static Op, left: impl Operand, right: impl Operand) -> Tensor {
     let (left_dtype, right_dtype) = (left.dtype(), right.dtype());
-    run(op, [left.beside(right_dtype), right.beside(left_dtype)], attrs!())
+    let scalars = [left.beside_halves(right_dtype), right.beside_halves(left_dtype)];
+    run_with_scalars(op, [left.beside(right_dtype), right.beside(left_dtype)], scalars)
+}
+
+/// Runs an elementwise op, given the values of those inputs that were scalars [beside halves](IntoInput::beside_halves).
+#[track_caller]
+#[inline(always)]
+pub(super) fn run_with_scalars<const N: usize>(
+    op: &'static Op,
+    inputs: [Input; N],
+    scalars: [Option<f64>; N],
+) -> Tensor {
+    if scalars.iter().any(Option::is_some)
+        && let Some(result) = with_unrounded(op, &inputs, &scalars)
+    {
+        return result;
+    }
+    run(op, inputs, attrs!())
+}
+
+/// The op in f32, rounded once, if a scalar would otherwise lose something.
+#[track_caller]
+fn with_unrounded(op: &'static Op, inputs: &[Input], scalars: &[Option<f64>]) -> Option<Tensor> {
+    let (dtype, pointwise) = (inputs[0].dtype(), op.as_pointwise()?);
+    let compares = pointwise.signature == Signature::Predicate;
+    let is_lost = |&value: &f64| nearest(value, dtype) != if compares { as_bound(value, dtype) } else { value };
+    if !scalars.iter().flatten().any(is_lost) || inputs.iter().any(|input| input.dtype() != dtype) {
+        return None;
+    }
+    let mut wide = Vec::new();
+    for (input, scalar) in inputs.iter().zip(scalars) {
+        wide.push(Input::Owned(if let Some(value) = *scalar { Tensor::new(value as f32) } else { input.widened() }));
+    }
+    let result = run_all(op, wide, attrs!()).or_panic().remove(0);
+    Some(if compares { result } else { result.into_dtype(dtype) })
+}
+
+fn nearest(value: f64, dtype: DType) -> f64 {
+    with_element!(dtype, T => T::from_float(value).convert())
+}
+
+/// What a number stands for when floats are compared with it: its nearest value in their dtype, or else a stored 0.1
+/// would not equal 0.1. Past the dtype's range there is no near value, and it stands for itself.
+pub(super) fn as_bound(value: f64, dtype: DType) -> f64 {
+    let rounded = nearest(value, dtype);
+    if (rounded - value).abs() <= value.abs() / 256.0 { rounded } else { value }
 }
 
 /// `target = op(target, right)`, in place where possible. If it panics, `target` is unchanged.
@@ -221,6 +275,9 @@ macro_rules! assigning_operators {
         impl<Right: Operand> $Trait<Right> for Tensor {
             #[track_caller]
             fn $method(&mut self, right: Right) {
+                if right.beside_halves(Tensor::dtype(self)).is_some() {
+                    return *self = run_binary(&$OP, &*self, right);
+                }
                 try_update(&$OP, self, right.beside(Tensor::dtype(self)), &attrs!()).or_panic();
             }
         }
@@ -229,7 +286,9 @@ macro_rules! assigning_operators {
 
 assigning_operators!(AddAssign add_assign ADD, SubAssign sub_assign SUB, MulAssign mul_assign MUL, DivAssign div_assign DIV);
 
-/// Adds tensors from left to right. The sum of none is an f64 zero, which other sums pass over whatever their dtype,
+/// Adds tensors from left to right, and half floats in f32.
+///
+/// The sum of none is an f64 zero, which other sums pass over whatever their dtype,
 /// so that parallel iterators can use it as their starting value.
 impl<T: AsRef<Tensor>> std::iter::Sum<T> for Tensor {
     #[track_caller]
@@ -237,9 +296,16 @@ impl<T: AsRef<Tensor>> std::iter::Sum<T> for Tensor {
         static EMPTY: LazyLock<Tensor> = LazyLock::new(|| Tensor::new(0.0));
         let mut terms = terms.filter(|term| term.as_ref().id() != EMPTY.id());
         let Some(mut total) = terms.next().map(|first| first.as_ref().clone()) else { return EMPTY.clone() };
+        let dtype = total.dtype();
         for term in terms {
-            total += term.as_ref();
+            let term = term.as_ref();
+            if dtype.is_half() {
+                or_refuse("Sum", &[term], same_dtype(&[&Spec::scalar(dtype), term.spec()]));
+                total = total.widened() + term.widened();
+            } else {
+                total += term;
+            }
         }
-        total
+        total.into_dtype(dtype)
     }
 }

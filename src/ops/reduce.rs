@@ -1,37 +1,30 @@
 //! Reductions over any set of axes.
 
-use bytemuck::Pod;
-
 use super::args::{axis_mask, listed_axes};
 use super::decomposing::{is_summable, widened};
+use super::folds::Folds;
 use super::{Axes, Keep, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap, Linearity};
-use crate::eager::{AttrType, Attrs, Call, Op, Primitive, Reducer, attrs, by_float, define_ops, run};
+use crate::eager::{AttrType, Attrs, Call, Op, Primitive, Reducer, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::fold::fold;
 use crate::kernels::math::Real;
-use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
+use crate::tensor::{DType, Shape, Spec, Tensor, layout};
 
 pub(crate) const AXES: &[(&str, AttrType)] = &[("axes", AttrType::Ints), ("keep", AttrType::Bool)];
 
-/// The kernel of a reduction, from its neutral element and its step on floats and on integers.
+/// The [`Folds`] of a reduction, from its neutral element and its step on floats and on integers.
 macro_rules! folding {
-    ($float_identity:expr, $float_step:expr, $integer_identity:expr, $integer_step:expr) => {
-        |call| {
-            fn floats<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
-                let (identity, step) = (T::of($float_identity), as_step::<T, _>($float_step));
-                let fold = |values: &[T], sizes, out: &mut [T]| fold(values, sizes, out, identity, step);
-                Ok(vec![reduce(call.input(0), call, &fold)?])
-            }
-            if call.input(0).dtype().is_float() {
-                return if call.is_f64() { floats::<f64>(call) } else { call.widened(floats::<f32>) };
-            }
-            let fold =
-                |values: &[i64], sizes, out: &mut [i64]| fold(values, sizes, out, $integer_identity, $integer_step);
-            let wide = reduce(&*call.input(0).in_dtype(DType::I64)?, call, &fold)?;
-            Ok(vec![wide.in_dtype(call.outputs[0].dtype())?.into_owned()])
+    ($float_identity:expr, $float_step:expr, $integer_identity:expr, $integer_step:expr) => {{
+        fn floats<T: Real>(values: &[T], sizes: [usize; 2], out: &mut [T]) {
+            fold(values, sizes, out, T::of($float_identity), as_step::<T, _>($float_step))
         }
-    };
+        Folds {
+            f32: floats,
+            f64: floats,
+            i64: |values, sizes, out| fold(values, sizes, out, $integer_identity, $integer_step),
+        }
+    }};
 }
 
 fn as_step<T, F: Fn(T, T) -> T>(step: F) -> F {
@@ -54,7 +47,7 @@ define_ops!(
         .with_primitive(|x, attrs| primitive(Reducer::Product, x[0], attrs))
         .with_decomposition(widened!(|x, attrs| in_normal_form(&PROD, &x[0], attrs)));
 
-    pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, by_float!(mean))
+    pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, mean)
         .with_attrs(AXES)
         .with_axes(AxisMap::Along)
         .with_mean_as_sum(|_| Some(mean_by_sum))
@@ -76,10 +69,15 @@ define_ops!(
 );
 
 type Kernel = fn(&mut Call) -> Result<Vec<Tensor>>;
-const SUM_KERNEL: Kernel = folding!(0.0, |a, b| a + b, 0, i64::wrapping_add);
-const PROD_KERNEL: Kernel = folding!(1.0, |a, b| a * b, 1, i64::wrapping_mul);
-const MAX_KERNEL: Kernel = folding!(-f64::INFINITY, |a, b| if a > b || a.is_nan() { a } else { b }, i64::MIN, i64::max);
-const MIN_KERNEL: Kernel = folding!(f64::INFINITY, |a, b| if a < b || a.is_nan() { a } else { b }, i64::MAX, i64::min);
+const SUM_KERNEL: Kernel = |call| rounded(call, sum_over(call, 1)?);
+const PROD_KERNEL: Kernel = |call| rounded(call, product(call)?);
+const MAX_KERNEL: Kernel = |call| rounded(call, LARGEST.apply(call.input(0), call)?);
+const MIN_KERNEL: Kernel = |call| rounded(call, SMALLEST.apply(call.input(0), call)?);
+
+const SUMS: Folds = folding!(0.0, |a, b| a + b, 0, i64::wrapping_add);
+const PRODUCTS: Folds = folding!(1.0, |a, b| a * b, 1, i64::wrapping_mul);
+const LARGEST: Folds = folding!(-f64::INFINITY, |a, b| if a > b || a.is_nan() { a } else { b }, i64::MIN, i64::max);
+const SMALLEST: Folds = folding!(f64::INFINITY, |a, b| if a < b || a.is_nan() { a } else { b }, i64::MAX, i64::min);
 
 impl Tensor {
     /// The sum, in the same dtype, except that bools are counted in i64. Floats are added in a tree, so long sums stay accurate.
@@ -205,11 +203,8 @@ fn infer_extreme(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     infer_reduction(inputs, attrs)
 }
 
-fn mean<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
-    let count = T::of(reduced_count(call.input(0).shape(), call.attrs.ints("axes"))? as f64);
-    let mut sums = SUM_KERNEL(call)?;
-    sums[0].values_mut::<T>().iter_mut().for_each(|sum| *sum /= count);
-    Ok(sums)
+fn rounded(call: &Call, result: Tensor) -> Result<Vec<Tensor>> {
+    Ok(vec![result.into_dtype(call.outputs[0].dtype())])
 }
 
 fn mean_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
@@ -236,28 +231,30 @@ fn in_normal_form(op: &'static Op, x: &Tensor, attrs: &Attrs) -> Result<Vec<Tens
     Ok(vec![reduced.reshape(spec.shape())])
 }
 
-type Fold<'a, T> = &'a dyn Fn(&[T], [usize; 2], &mut [T]);
+fn mean(call: &mut Call) -> Result<Vec<Tensor>> {
+    rounded(call, sum_over(call, reduced_count(call.input(0).shape(), call.attrs.ints("axes"))?)?)
+}
 
-/// Folds each run of reduced axes that are neighbours in memory, innermost first. The result is writable.
-fn reduce<T: Element + Pod>(x: &Tensor, call: &Call, fold: Fold<T>) -> Result<Tensor> {
-    let reduced = axis_mask(call.attrs.ints("axes"), x.rank())?;
-    let mut current = if x.is_dense() { x.clone() } else { x.copied()? };
-    let order = layout::memory_order(current.strides());
-    let mut shape = Shape::from_slice(x.shape());
-    let (mut inner, mut folded) = (1, false);
-    let significant: Shape = order.iter().copied().filter(|&axis| shape[axis] != 1).collect();
-    for run in significant.chunk_by(|&a, &b| reduced[a] == reduced[b]).rev() {
-        let len = run.iter().map(|&axis| shape[axis]).product();
-        if reduced[run[0]] {
-            run.iter().for_each(|&axis| shape[axis] = 1);
-            let mut next = Tensor::allocate_in_order(&x.spec().with_shape(&shape), order.iter().copied())?;
-            fold(current.values(), [len, inner], next.values_mut());
-            (current, folded) = (next, true);
-        } else {
-            inner *= len;
-        }
+/// The sums, each divided by `divisor`.
+fn sum_over(call: &Call, divisor: usize) -> Result<Tensor> {
+    let divided = |sums: Tensor| if divisor == 1 { sums } else { sums / divisor };
+    let (x, sums) = (call.input(0), SUMS.apply(call.input(0), call)?);
+    if !sums.dtype().is_float() || sums.is_known_finite() {
+        return Ok(divided(sums));
     }
-    let result = if folded { current } else { current.copied()? };
-    let kept = (0..x.rank()).filter(|&axis| call.attrs.bool("keep") || !reduced[axis]);
-    Ok(result.view(call.outputs[0].shape(), kept.map(|axis| result.strides()[axis]).collect(), 0))
+    // A partial sum may have overflowed, which it cannot do once each term is this much smaller.
+    let room = (x.numel() / sums.numel().max(1)).next_power_of_two();
+    let again = divided(SUMS.apply(&(x.widened() / room), call)?) * room;
+    Ok(sums.is_finite().select(divided(sums), again))
+}
+
+fn product(call: &Call) -> Result<Tensor> {
+    let (x, products) = (call.input(0), PRODUCTS.apply(call.input(0), call)?);
+    if !products.dtype().is_float() || products.is_known_finite() && products.recip().is_known_finite() {
+        return Ok(products);
+    }
+    // A partial product may have overflowed or vanished, as a sum of logarithms does not.
+    let sizes = SUMS.apply(&x.cast(DType::F64).abs().log(), call)?.exp();
+    let again = sizes.into_dtype(products.dtype()) * PRODUCTS.apply(&x.sign(), call)?;
+    Ok(products.is_finite().logical_and(products.recip().is_finite()).select(products, again))
 }

@@ -94,7 +94,7 @@ fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
 
 /// Each row less its largest element.
 fn shifted(x: &Tensor) -> Tensor {
-    if x.numel() == 0 { x.clone() } else { x - x.max(Keep(-1)) }
+    if x.numel() == 0 { x.clone() } else { x.below(&x.max(Keep(-1))) }
 }
 
 fn shares(x: Tensor) -> Tensor {

@@ -49,28 +49,31 @@ impl Tensor {
     #[track_caller]
     pub fn var(&self, axes: impl Axes, ddof: usize) -> Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
-        let (deviations, count) = self.deviations("Var", &axes);
-        (deviations.square().reduce(&SUM, (axes, keep)) / count.saturating_sub(ddof)).into_dtype(self.dtype())
+        let (deviations, divisor) = self.deviations("Var", &axes, ddof);
+        (deviations.square().reduce(&SUM, (axes, keep)) / divisor).into_dtype(self.dtype())
     }
 
     /// The square root of [`var`](Self::var), even where that would overflow. Where it is 0, so is its gradient.
     #[track_caller]
     pub fn std(&self, axes: impl Axes, ddof: usize) -> Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
-        let (deviations, count) = self.deviations("Std", &axes);
+        let (deviations, divisor) = self.deviations("Std", &axes, ddof);
         let norm = if keep { deviations.norm(2.0, Keep(axes)) } else { deviations.norm(2.0, axes) };
-        (norm / (count.saturating_sub(ddof) as f64).sqrt()).into_dtype(self.dtype())
+        (norm / divisor.sqrt()).into_dtype(self.dtype())
     }
 
-    /// The elements less their mean, and how many make each mean.
+    /// The elements less their mean, and what divides the sum of their squares to give the variance. Both are scaled
+    /// down by a power of two, so that no step overflows unless the result does.
     #[track_caller]
-    fn deviations(&self, name: &str, axes: &[i64]) -> (Tensor, usize) {
+    fn deviations(&self, name: &str, axes: &[i64], ddof: usize) -> (Tensor, f64) {
         let count = same_float(&[self.spec()]).and_then(|()| reduced_count(self.shape(), axes));
-        let (count, x) = (or_refuse(name, &[self], count), self.widened());
+        let count = or_refuse(name, &[self], count);
+        let scale = ((count.isqrt() + 1).next_power_of_two() as f64).recip();
+        let x = self.widened() * scale;
         // The second mean removes the rounding error of the first, so equal values deviate by exactly 0.
         let shifted = &x - x.mean(Keep(axes)).stop_gradient();
         let error = shifted.mean(Keep(axes));
-        (shifted - error, count)
+        (shifted - error, count.saturating_sub(ddof) as f64 * scale * scale)
     }
 }
 

@@ -104,8 +104,8 @@ elementwise! {
     SOFTPLUS "Softplus" softplus(x) costly: math::softplus(x)
         => .with_decomposition(formula!(|x| x.relu() + x.abs().neg().exp().log1p()));
     /// `x · sigmoid(x)`.
-    SILU "Silu" silu(x) costly: x * math::sigmoid(x)
-        => .with_decomposition(formula!(|x| x * x.sigmoid()));
+    SILU "Silu" silu(x) costly: math::silu(x)
+        => .with_decomposition(formula!(|x| x.maximum(-FAR) * x.sigmoid()));
     /// `x · Φ(x)`, where Φ is the normal distribution function.
     GELU "Gelu" gelu(x) costly: math::gelu(x)
         => .with_decomposition(formula!(|x| x.maximum(-FAR) * normal_distribution(x)));

@@ -5,12 +5,13 @@ use std::fmt;
 use super::assertion::assert_none;
 use super::batching::Batched;
 use super::decomposing::is;
+use super::operand::as_bound;
 use super::{Ints, Operand, identity, like_input, same_dtype};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Line, Op, attrs, define_ops, try_run};
 use crate::error::{Error, Result, ensure, error};
+use crate::kernels::fold;
 use crate::kernels::math::Real;
-use crate::kernels::simd::vectorized;
 use crate::tensor::{DType, Element, Spec, Tensor, layout};
 
 const LABEL: (&str, AttrType) = ("label", AttrType::String);
@@ -141,9 +142,8 @@ fn infer_close(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     like_input(inputs, attrs)
 }
 
-/// A bound stands for its nearest value in the dtype, or 0.1f32 would lie above 0.1.
 fn bounds(dtype: DType, attrs: &Attrs) -> [f64; 2] {
-    let rounded = |bound| if dtype.is_float() { Tensor::scalar(bound, dtype).to_f64s()[0] } else { bound };
+    let rounded = |bound| if dtype.is_float() { as_bound(bound, dtype) } else { bound };
     ["min", "max"].map(|name| rounded(attrs.float(name)))
 }
 
@@ -282,9 +282,5 @@ pub(crate) fn unravel(mut position: usize, shape: &[usize]) -> Vec<usize> {
 
 fn all_finite<T: Real + Element>(tensor: &Tensor) -> Result<bool> {
     let dense = if tensor.dtype() == T::DTYPE && tensor.is_dense() { tensor } else { &tensor.converted(T::DTYPE)? };
-    let values = dense.values::<T>();
-    Ok(vectorized(
-        #[inline(always)]
-        || values.iter().fold(true, |finite, x| finite & (x.abs() < T::infinity())),
-    ))
+    Ok(fold::all_finite(dense.values::<T>()))
 }

@@ -73,6 +73,12 @@ fn decayed<T: Real>(gradient: T, weight: T, decay: T) -> T {
     if decay == T::zero() { gradient } else { gradient + decay * weight }
 }
 
+/// A running mean of squares. The share goes in first, as a square may overflow where the mean does not.
+#[inline(always)]
+fn mean_square<T: Real>(square: T, g: T, [kept, mix]: [T; 2]) -> T {
+    (if kept == T::zero() { kept } else { kept * square }) + mix * g * g
+}
+
 fn sgd<T: Real + Element>(call: &Call) -> Result<Vec<Tensor>> {
     let ([decay, momentum], rate) = (settings(call, ["weight_decay", "momentum"]), T::of(learning_rate(call)));
     let nesterov = call.attrs.bool("nesterov");
@@ -94,12 +100,13 @@ fn adam<T: Real + Element>(call: &Call) -> Result<Vec<Tensor>> {
         (settings::<f64, 3>(call, ["weight_decay", "beta1", "beta2"]), learning_rate(call));
     let (shrink, decay) = if call.attrs.bool("decoupled") { (1.0 - rate * decay, 0.0) } else { (1.0, decay) };
     let (step_size, unbias) = (rate / (1.0 - beta1.powf(step as f64)), (1.0 - beta2.powf(step as f64)).sqrt().recip());
-    let [shrink, decay, step_size, unbias, mix1, mix2, eps] =
-        [shrink, decay, step_size, unbias, 1.0 - beta1, 1.0 - beta2, call.attrs.float("eps")].map(T::of);
+    let [shrink, decay, step_size, unbias, eps] =
+        [shrink, decay, step_size, unbias, call.attrs.float("eps")].map(T::of);
+    let [[kept, mix], shares] = [beta1, beta2].map(|beta| [beta, 1.0 - beta].map(T::of));
     let outputs = update(call, move |[w, mean, square], g| {
         let g = decayed(g, w, decay);
-        let (mean, square) = (mean + mix1 * (g - mean), square + mix2 * (g * g - square));
-        [shrink * w - step_size * mean / (square.sqrt() * unbias + eps), mean, square]
+        let (mean, square) = (kept * mean + mix * g, mean_square(square, g, shares));
+        [shrink * w - step_size * (mean / (square.sqrt() * unbias + eps)), mean, square]
     })?;
     *counter.lock() = Tensor::new(step);
     Ok(outputs)
@@ -107,10 +114,11 @@ fn adam<T: Real + Element>(call: &Call) -> Result<Vec<Tensor>> {
 
 fn rms_prop<T: Real + Element>(call: &Call) -> Result<Vec<Tensor>> {
     let [decay, eps, momentum] = settings(call, ["weight_decay", "eps", "momentum"]);
-    let (rate, mix) = (T::of(learning_rate(call)), T::of(1.0 - call.attrs.float("alpha")));
+    let (rate, alpha) = (T::of(learning_rate(call)), call.attrs.float("alpha"));
+    let shares = [alpha, 1.0 - alpha].map(T::of);
     let scaled = move |w: T, square: T, g: T| {
         let g = decayed(g, w, decay);
-        let square = square + mix * (g * g - square);
+        let square = mean_square(square, g, shares);
         (g / (square.sqrt() + eps), square)
     };
     if call.inputs.len() == 4 {
@@ -192,9 +200,11 @@ impl<'a> Update<'a> {
         value.cast(self.gradient.dtype())
     }
 
-    /// Moves the running mean at `index` toward `sample`, and returns it.
-    fn average(&mut self, index: usize, sample: &Tensor, kept: f64) -> Tensor {
-        self.values[index] = &self.values[index] + (sample - &self.values[index]) * (1.0 - kept);
+    /// Moves the running mean at `index` toward the gradient or its square, and returns it.
+    fn average(&mut self, index: usize, is_of_squares: bool, kept: f64) -> Tensor {
+        let share = &self.gradient * (1.0 - kept);
+        let share = if is_of_squares { share * &self.gradient } else { share };
+        self.values[index] = if is_of_squares && kept == 0.0 { share } else { &self.values[index] * kept + share };
         self.values[index].clone()
     }
 
@@ -231,21 +241,20 @@ fn decompose_sgd(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
 fn decompose_adam(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let [decay, beta1, beta2, eps] = ["weight_decay", "beta1", "beta2", "eps"].map(|name| attrs.float(name));
     let mut update = Update::read(inputs, if attrs.bool("decoupled") { 0.0 } else { decay })?;
-    let g = update.gradient.clone();
-    let (mean, square) = (update.average(1, &g, beta1), update.average(2, &(&g * &g), beta2));
+    let (mean, square) = (update.average(1, false, beta1), update.average(2, true, beta2));
     update.values[3] = update.values[3].minimum(i64::MAX - 1) + 1;
     let [bias1, bias2] = [beta1, beta2].map(|beta| 1.0 - Tensor::new(beta).pow(update.values[3].cast(DType::F64)));
     if attrs.bool("decoupled") {
         update.values[0] = update.factor(&(1.0 - update.rate * decay)) * &update.values[0];
     }
     let (step_size, unbias) = (update.factor(&(update.rate / bias1)), update.factor(&bias2.rsqrt()));
-    update.finish(step_size * mean / (square.sqrt() * unbias + eps))
+    update.finish(step_size * (mean / (square.sqrt() * unbias + eps)))
 }
 
 fn decompose_rms_prop(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let mut update = Update::read(inputs, attrs.float("weight_decay"))?;
     let g = update.gradient.clone();
-    let square = update.average(1, &(&g * &g), attrs.float("alpha"));
+    let square = update.average(1, true, attrs.float("alpha"));
     let direction = update.accelerate(2, g / (square.sqrt() + attrs.float("eps")), attrs.float("momentum"))?;
     let step = update.factor(update.rate) * direction;
     update.finish(step)

@@ -87,6 +87,7 @@ pub(crate) struct VariableCell {
     name: RwLock<Option<String>>,
     trainable: AtomicBool,
     kind: Kind,
+    is_statistic: AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -115,8 +116,31 @@ impl Variable {
     pub(crate) fn of_kind(kind: Kind, value: Tensor) -> Self {
         let value = value.placed_on(Scope::current());
         let trainable = AtomicBool::new(kind == Kind::Parameter);
-        let cell = VariableCell { value: RwLock::new(value.alias()), name: RwLock::new(None), trainable, kind };
+        let cell = VariableCell {
+            value: RwLock::new(value.alias()),
+            name: RwLock::new(None),
+            trainable,
+            kind,
+            is_statistic: AtomicBool::new(false),
+        };
         Self { handle: Tensor::opaque(value.spec().clone(), Arc::new(cell)) }
+    }
+
+    /// Marks a running statistic, which half floats have neither the range nor the precision for. It stays in f32
+    /// when its model becomes half, and may be assigned or loaded from halves.
+    #[cfg(feature = "train")]
+    pub(crate) fn statistic(self, is_statistic: bool) -> Self {
+        self.cell().is_statistic.store(is_statistic, Relaxed);
+        self
+    }
+
+    pub(crate) fn is_statistic(&self) -> bool {
+        self.cell().is_statistic.load(Relaxed)
+    }
+
+    /// The dtype in which it would keep values of another.
+    pub(crate) fn dtype_for(&self, dtype: DType) -> DType {
+        if self.is_statistic() { dtype.widened() } else { dtype }
     }
 
     /// Gives it a name, which errors will use.
@@ -218,6 +242,7 @@ impl Variable {
 
     #[track_caller]
     fn update(&self, op: &'static Op, value: Input) {
+        let value = if value.dtype().is_half() && self.is_statistic() { value.widened().into() } else { value };
         run_all(op, vec![self.handle().into(), value], attrs!()).or_panic();
     }
 

@@ -50,6 +50,16 @@ impl DType {
         matches!(self, Self::I32 | Self::I64 | Self::U8)
     }
 
+    #[inline]
+    pub(crate) const fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
+    /// The largest finite number that arithmetic on this float dtype can reach.
+    pub(crate) const fn largest(self) -> f64 {
+        if matches!(self, Self::F64) { f64::MAX } else { f32::MAX as f64 }
+    }
+
     /// The dtype in which arithmetic on this one is carried out.
     pub(crate) const fn widened(self) -> Self {
         match self {

@@ -32,7 +32,7 @@ impl Best {
 
     pub(super) fn follow(&mut self, mut select: impl FnMut(&str, &Variable) -> bool) {
         for (name, variable) in self.frozen.extract_if(.., |(name, variable)| select(name, variable)) {
-            self.kept.0.push((name, Variable::buffer(no_grad(|| variable.read()))));
+            self.kept.0.push((name, Variable::buffer(no_grad(|| variable.read())).statistic(variable.is_statistic())));
             self.live.push(variable);
         }
     }

@@ -175,7 +175,7 @@ fn the_determinant_has_a_gradient_at_a_singular_matrix() {
 fn a_derivative_that_needs_full_rank_names_the_users_op_and_line() {
     let a = Tensor::new([[1.0, 2.0], [0.0, 0.0]]);
     let failures = [
-        (hessian(&a, |a| a.det()), "the second derivative of Det", line!()),
+        (grad(&a, |a| hessian(a, |a| a.det())), "the third derivative of Det", line!()),
         (grad(&a, |a| a.slogdet().1), "the gradient of SLogDet", line!()),
         (grad(&a, |a| Ok(a.qr()?.0)), "the gradient of Qr", line!()),
     ];

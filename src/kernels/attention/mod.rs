@@ -4,14 +4,18 @@
 //! `[batch, positions, heads, features]`, in which a model can join its heads without a copy.
 //!
 //! A tile holds scores transposed: a row for each key, a vector lane for each query. The softmax then runs down the
-//! lanes with no shuffle, and keys and values are multiplied where they lie.
+//! lanes with no shuffle, and keys and values are multiplied where they lie. A tile multiplies hidden keys too, by zero,
+//! so whatever it does not give as finite is done again by `single.rs`.
 
+mod single;
 mod softmax;
 
 use std::ops::Range;
 
+use self::single::{Place, Single};
 use self::softmax::{Line, QUERIES, Running};
 use super::contraction::{Matrix, Strided, Tiler};
+use super::fold::all_finite;
 use super::pool::Scratch;
 use super::simd::Lane;
 use super::threads::{SharedMut, parallel_ranges};
@@ -46,6 +50,11 @@ impl Block {
     fn of<'a, T>(&self, heads: Heads<'a, T>) -> Matrix<'a, T> {
         heads.matrix(self.item, self.head).narrowed(0, self.queries.clone())
     }
+
+    fn places(&self) -> impl Iterator<Item = Place> + use<> {
+        let Self { item, head, queries } = self.clone();
+        queries.map(move |position| [item, head, position])
+    }
 }
 
 /// One thread's working space.
@@ -67,14 +76,31 @@ impl<T: Lane> Attention<'_, T> {
         let statistics = Output { data: SharedMut::new(statistics), width: 2, ..out };
         let blocks = queries.div_ceil(QUERIES);
         parallel_ranges(batch * heads * blocks, WORK_PER_TASK.div_ceil(self.work_per_block()), &|tasks| {
-            let (mut space, mut mixed) = (self.workspace(), Scratch::<T>::new(width * QUERIES));
+            let (mut tiles, mut single) = (None, None);
             for task in tasks {
                 let block = self.block(task / blocks / heads, task / blocks % heads, task % blocks);
-                let summary = self.mix(&block, &mut space, &mut mixed);
-                // SAFETY: each task has its own block.
-                unsafe {
-                    out.write_transposed(&block, &mixed, &mut space);
-                    statistics.write_transposed(&block, summary.as_flattened(), &mut space);
+                if queries > 1 {
+                    let (space, mixed) = tiles.get_or_insert_with(|| (self.workspace(), Scratch::new(width * QUERIES)));
+                    let summary = self.mix(&block, space, mixed);
+                    // SAFETY: each task has its own block.
+                    let is_finite = unsafe {
+                        statistics.write_transposed(&block, summary.as_flattened(), space);
+                        all_finite(out.write_transposed(&block, mixed, space))
+                    };
+                    // A query may also seem to see nothing because its scores overflowed.
+                    if is_finite && !summary[1][..block.queries.len()].contains(&T::zero()) {
+                        continue;
+                    }
+                }
+                for place in block.places() {
+                    // SAFETY: as above.
+                    let (out, statistics) = unsafe { (out.row(place), statistics.row(place)) };
+                    if queries == 1 || statistics[1] == T::zero() || !all_finite(out) {
+                        let [peak, share] = single.get_or_insert_with(|| Single::new(self)).forward(place, out);
+                        // A NaN sends the backward pass the same way, since the scores of its tiles would not fit.
+                        let is_redone = queries > 1 && share != T::zero();
+                        statistics.copy_from_slice(&[peak, if is_redone { T::nan() } else { share }]);
+                    }
                 }
             }
         });
@@ -108,18 +134,31 @@ impl<T: Lane> Attention<'_, T> {
             let (mut space, mut sums) = (self.workspace(), Gradients::new(keys, features, width));
             for task in tasks {
                 let (item, key_head) = (task / key_heads, task % key_heads);
-                sums.key.fill(T::zero());
-                sums.value.fill(T::zero());
-                for index in 0..group * blocks {
-                    let block = self.block(item, key_head * group + index / blocks, index % blocks);
-                    self.pull_back(
-                        &block,
-                        [result, statistics, upstream].map(|heads| block.of(heads)),
-                        &mut space,
-                        &mut sums,
-                    );
-                    // SAFETY: each task has its own key head, and the query heads that share it.
-                    unsafe { for_query.write_transposed(&block, &sums.query, &mut space) };
+                let blocks =
+                    (0..group * blocks).map(|at| self.block(item, key_head * group + at / blocks, at % blocks));
+                sums.clear();
+                let mut is_done = queries > 1;
+                for block in blocks.clone() {
+                    is_done = is_done && {
+                        let given = [result, statistics, upstream].map(|heads| block.of(heads));
+                        self.pull_back(&block, given, &mut space, &mut sums);
+                        // SAFETY: each task has its own key head, and the query heads that share it.
+                        all_finite(unsafe { for_query.write_transposed(&block, &sums.query, &mut space) })
+                    };
+                }
+                if !(is_done && all_finite(&sums.key) && all_finite(&sums.value)) {
+                    let mut single = Single::new(self);
+                    sums.clear();
+                    for place in blocks.flat_map(|block| block.places()) {
+                        let shared = [(&mut *sums.key, padded::<T>(features)), (&mut *sums.value, padded::<T>(width))];
+                        // SAFETY: as above.
+                        single.backward(
+                            place,
+                            upstream.matrix(item, place[1]),
+                            unsafe { for_query.row(place) },
+                            shared,
+                        );
+                    }
                 }
                 let all_keys = Block { item, head: key_head, queries: 0..keys };
                 // SAFETY: as above.
@@ -186,13 +225,23 @@ impl<T: Lane> Attention<'_, T> {
 
     /// The keys that any query of the block sees, tile by tile.
     fn visible_keys(&self, block: &Block) -> impl Iterator<Item = Range<usize>> + use<T> {
-        let end = self.key.shape[2].min(block.queries.end.saturating_add(self.causal_offset.unwrap_or(usize::MAX)));
+        let end = self.keys_before(block.queries.end);
         (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
     }
 
     /// Some of the keys or values that a block's head uses.
     fn shared<'a>(&self, heads: Heads<'a, T>, block: &Block, keys: Range<usize>) -> Matrix<'a, T> {
-        heads.matrix(block.item, block.head * heads.shape[1] / self.query.shape[1]).narrowed(0, keys)
+        self.shared_by(heads, block.item, block.head).narrowed(0, keys)
+    }
+
+    /// All the keys or values that a query head uses.
+    fn shared_by<'a>(&self, heads: Heads<'a, T>, item: usize, head: usize) -> Matrix<'a, T> {
+        heads.matrix(item, head * heads.shape[1] / self.query.shape[1])
+    }
+
+    /// How many keys the queries before a position can see.
+    fn keys_before(&self, position: usize) -> usize {
+        self.key.shape[2].min(position.saturating_add(self.causal_offset.unwrap_or(usize::MAX)))
     }
 
     fn block(&self, item: usize, head: usize, index: usize) -> Block {
@@ -234,6 +283,12 @@ impl<T: Lane> Gradients<T> {
             upstream_lanes: Scratch::zeroed(width * QUERIES),
         }
     }
+
+    /// Starts on another head's keys and values.
+    fn clear(&mut self) {
+        self.key.fill(T::zero());
+        self.value.fill(T::zero());
+    }
 }
 
 /// A dense `[batch, positions, heads, width]` that tasks share.
@@ -245,25 +300,34 @@ struct Output<'a, T> {
     width: usize,
 }
 
-impl<T: Lane> Output<'_, T> {
+impl<'a, T: Lane> Output<'a, T> {
     /// # Safety
-    /// No other thread may write this block.
-    unsafe fn write(&self, block: &Block, rows: &[T], row_stride: usize) {
-        for (index, position) in block.queries.clone().enumerate() {
-            let start = ((block.item * self.positions + position) * self.heads + block.head) * self.width;
-            // SAFETY: the row is part of the block.
-            unsafe { self.data.slice(start..start + self.width) }
-                .copy_from_slice(&rows[index * row_stride..][..self.width]);
-        }
+    /// Nothing else may use this row while the result lives.
+    unsafe fn row(&self, [item, head, position]: Place) -> &'a mut [T] {
+        let start = ((item * self.positions + position) * self.heads + head) * self.width;
+        // SAFETY: the caller's promise.
+        unsafe { self.data.slice(start..start + self.width) }
     }
 
     /// # Safety
+    /// No other thread may write this block.
+    unsafe fn write(&self, block: &Block, rows: &[T], row_stride: usize) {
+        for (index, place) in block.places().enumerate() {
+            // SAFETY: the row is part of the block.
+            unsafe { self.row(place) }.copy_from_slice(&rows[index * row_stride..][..self.width]);
+        }
+    }
+
+    /// Returns the rows that it wrote.
+    ///
+    /// # Safety
     /// As for `write`.
-    unsafe fn write_transposed(&self, block: &Block, lanes: &[T], space: &mut Workspace<T>) {
+    unsafe fn write_transposed<'s>(&self, block: &Block, lanes: &[T], space: &'s mut Workspace<T>) -> &'s [T] {
         let lanes = Matrix::row_major(lanes, [self.width, block.queries.len()], QUERIES);
         space.tiler.pack(lanes.t(), &mut space.spare, self.width);
         // SAFETY: the caller's promise.
-        unsafe { self.write(block, &space.spare, self.width) }
+        unsafe { self.write(block, &space.spare, self.width) };
+        &space.spare[..block.queries.len() * self.width]
     }
 }
 

@@ -111,6 +111,18 @@ pub(crate) fn sigmoid<T: Real>(x: T) -> T {
     select(x < T::zero(), decay, T::one()) / (T::one() + decay)
 }
 
+/// x · sigmoid(x), which tends to 0 at -∞.
+#[inline(always)]
+pub(crate) fn silu<T: Real>(x: T) -> T {
+    select(x < T::min_value(), T::min_value(), x) * sigmoid(x)
+}
+
+/// The exponent of a softmax's term. +∞ is level with itself, and so takes all the weight.
+#[inline(always)]
+pub(crate) fn below<T: Real>(x: T, max: T) -> T {
+    select(x == T::infinity(), T::zero(), x - max)
+}
+
 /// ln(1 + eˣ).
 #[inline(always)]
 pub(crate) fn softplus<T: Real>(x: T) -> T {

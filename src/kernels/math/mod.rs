@@ -11,7 +11,7 @@ mod real;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use elementary::{cos, exp, expm1, ln, log1p, sigmoid, sin, softplus, tanh};
+pub(crate) use elementary::{below, cos, exp, expm1, ln, log1p, sigmoid, silu, sin, softplus, tanh};
 pub(crate) use gamma::{digamma, lgamma, polygamma};
 pub(crate) use gaussian::{erf, erfc, gelu, gelu_slope, gelu_tanh, gelu_tanh_slope};
 pub(crate) use real::Real;

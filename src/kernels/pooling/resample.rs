@@ -90,7 +90,6 @@ pub(crate) fn interpolations(filter: Filter, from: usize, to: usize) -> Vec<Span
         false => (index as f64 + 0.5) * (from as f64 / to as f64) - 0.5,
     };
     let span = |index: usize| match filter {
-        // A neighbour with a weight of zero would still pass on its NaN.
         _ if from == to => Span::uniform(index..index + 1, 1),
         Filter::Nearest => nearest(index, 0.0),
         Filter::NearestExact => nearest(index, 0.5),
@@ -175,6 +174,10 @@ fn combine<T: Real>(
                         for source in sources[index].clone() {
                             let (x, weight) =
                                 (block::<T, N>(x, (base + source) * inner + start), weight(index, source));
+                            // A neighbour with no weight must not pass on its infinity or NaN.
+                            if weight == 0.0 {
+                                continue;
+                            }
                             for lane in 0..N {
                                 totals[lane] += weight * x[lane].as_f64();
                             }

@@ -4,7 +4,7 @@
 
 use std::iter::zip;
 
-use super::moments::{Line, Moments, origin, terms};
+use super::moments::{Line, Moments, origin, terms, unit};
 use super::{GRAIN, sums};
 use crate::kernels::blocks::{block, for_each_block};
 use crate::kernels::math::Real;
@@ -25,6 +25,8 @@ pub(crate) struct ChannelNorm<'a, T> {
     pub weight: &'a [T],
     pub channels_per_group: usize,
     pub eps: f64,
+    /// What each group has already been divided by, if anything.
+    pub units: Option<&'a [f64]>,
 }
 
 impl<T: Real> ChannelNorm<'_, T> {
@@ -32,6 +34,10 @@ impl<T: Real> ChannelNorm<'_, T> {
     pub(crate) fn forward(&self, bias: &[T], out: &mut [T]) -> Vec<[f64; 2]> {
         let origins = self.origins();
         let moments = self.moments(&origins, &self.channel_sums::<2>(&origins, self.x));
+        if let Some((x, units)) = self.rescaled(&moments) {
+            let moments = ChannelNorm { x: &x, units: Some(&units), ..*self }.forward(bias, out);
+            return zip(moments, units).map(|([mean, variance], unit)| [mean * unit, variance * unit * unit]).collect();
+        }
         let line = |slot: usize| {
             let channel = slot % self.weight.len();
             moments[slot / self.channels_per_group].affine(self.weight[channel].as_f64(), bias[channel].as_f64())
@@ -45,6 +51,10 @@ impl<T: Real> ChannelNorm<'_, T> {
         let (channels, origins) = (self.weight.len(), self.origins());
         let sums = self.channel_sums::<4>(&origins, g);
         let moments = self.moments(&origins, &sums);
+        if let Some((x, units)) = self.rescaled(&moments) {
+            ChannelNorm { x: &x, units: Some(&units), ..*self }.backward(g, dx, dweight, dbias);
+            return dx.iter_mut().enumerate().for_each(|(at, dx)| *dx = T::of(dx.as_f64() / units[self.group_of(at)]));
+        }
         let weight = |slot: usize| self.weight[slot % channels].as_f64();
 
         let (mut h_sums, mut totals) = (vec![[0.0; 2]; moments.len()], vec![[0.0; 2]; channels]);
@@ -63,6 +73,28 @@ impl<T: Real> ChannelNorm<'_, T> {
         self.apply::<true>(&coefficients, g, dx);
     }
 
+    /// If any group is out of range: x with each group in a unit of its own, and the units.
+    fn rescaled(&self, moments: &[Moments]) -> Option<(Vec<T>, Vec<f64>)> {
+        if self.units.is_some() || moments.iter().all(Moments::is_in_range::<T>) {
+            return None;
+        }
+        let mut largest = vec![0f64; moments.len()];
+        for (at, x) in self.x.iter().enumerate() {
+            largest[self.group_of(at)] = largest[self.group_of(at)].max(x.as_f64().abs());
+        }
+        let unit_of = |(moments, largest): (&Moments, f64)| match moments.is_in_range::<T>() {
+            true => 1.0,
+            false => unit(largest, self.eps),
+        };
+        let units: Vec<_> = zip(moments, largest).map(unit_of).collect();
+        Some((self.x.iter().enumerate().map(|(at, x)| T::of(x.as_f64() / units[self.group_of(at)])).collect(), units))
+    }
+
+    fn group_of(&self, at: usize) -> usize {
+        let (sample, channel) = (at / (self.x.len() / self.samples), at / self.inner % self.weight.len());
+        (sample * self.weight.len() + channel) / self.channels_per_group
+    }
+
     /// One for each slot, which is a channel of a sample. Those of a group are the same.
     fn origins(&self) -> Vec<f64> {
         let groups = self.x.chunks(self.x.len() / self.samples).flat_map(|sample| {
@@ -75,7 +107,11 @@ impl<T: Real> ChannelNorm<'_, T> {
         let count = self.outer * self.channels_per_group * self.inner;
         let groups = zip(origins.iter().step_by(self.channels_per_group), sums.chunks(self.channels_per_group));
         let total = |sums: &[[f64; K]]| [0, 1].map(|k| sums.iter().map(|sums| sums[k]).sum());
-        groups.map(|(&origin, sums)| Moments::new(origin, total(sums), count, self.eps)).collect()
+        let eps = |group: usize| self.units.map_or(self.eps, |units| self.eps / units[group] / units[group]);
+        groups
+            .enumerate()
+            .map(|(group, (&origin, sums))| Moments::new(origin, total(sums), count, eps(group)))
+            .collect()
     }
 
     /// The sums of the first `K` terms for each slot.

@@ -4,7 +4,7 @@ use std::iter::zip;
 
 use super::softmax::shifted_exp;
 use super::{GRAIN, TILE, for_each_tile, largest, sum};
-use crate::kernels::math::Real;
+use crate::kernels::math::{Real, below};
 use crate::kernels::pool::Scratch;
 use crate::kernels::simd::vectorized;
 use crate::kernels::threads::parallel_chunks;
@@ -57,12 +57,22 @@ pub(crate) fn forward<T: Real>(logits: &[T], targets: &Targets, losses: &mut [f6
                         if smoothing > 0.0 {
                             target = (1.0 - smoothing) * target + smoothing * sum(x) / classes as f64;
                         }
-                        *loss = largest(x).as_f64() - target + sum(exp).ln();
+                        let gap = largest(x).as_f64() - target;
+                        *loss = if gap.is_finite() { gap } else { mean_gap(x, class, smoothing) } + sum(exp).ln();
                     }
                 }
             },
         );
     });
+}
+
+/// How far the logits lie below their largest, on average under the target. It goes term by term, for a row that
+/// holds an infinity or whose sum overflows.
+#[cold]
+fn mean_gap<T: Real>(x: &[T], class: usize, smoothing: f64) -> f64 {
+    let max = largest(x).as_f64();
+    let term = |share: f64, x: T| if share == 0.0 { 0.0 } else { -2.0 * share * below(x.as_f64() / 2.0, max / 2.0) };
+    term(1.0 - smoothing, x[class]) + x.iter().map(|&logit| term(smoothing / x.len() as f64, logit)).sum::<f64>()
 }
 
 /// Writes `scale` g (softmax - target), where `g` has one element for each row, or one for all.

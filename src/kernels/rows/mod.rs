@@ -89,7 +89,7 @@ fn largest<T: Real>(row: &[T]) -> T {
 }
 
 #[inline(always)]
-fn fold_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
+pub(super) fn fold_lanes<T: Copy>(lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
     // Hidden from the optimiser, which would otherwise cut the loop before it into vectors as narrow as the last step.
     let lanes = std::hint::black_box(lanes);
     let half: [T; 8] = array::from_fn(|lane| combine(lanes[lane], lanes[lane + 8]));

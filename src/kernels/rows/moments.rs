@@ -9,6 +9,13 @@ pub(super) fn origin<T: Real>(member: T) -> f64 {
     if member.is_finite() { member.as_f64() } else { 0.0 }
 }
 
+/// A power of two by which to divide a set whose moments are [out of range](Moments::is_in_range), given its largest
+/// magnitude. That changes nothing in the result, if `eps` is divided by its square.
+pub(super) fn unit(largest: f64, eps: f64) -> f64 {
+    let size = largest.max(eps.sqrt());
+    if size > 0.0 && size.is_finite() { libm::ldexp(0.5, libm::frexp(size).1) } else { 1.0 }
+}
+
 /// The terms d, d², h and h d, where d is x's deviation from `origin`. A forward pass takes the first two.
 #[inline(always)]
 pub(super) fn terms<T: Real, const K: usize>(x: T, origin: f64, h: T) -> [f64; K] {
@@ -38,6 +45,12 @@ impl Moments {
         let variance = squares * share - offset * offset;
         let variance = if variance < 0.0 { 0.0 } else { variance };
         Self { origin, offset, share, variance, scale: (variance + eps).sqrt().recip() }
+    }
+
+    /// Whether `T` holds the square of the scale, which the gradient needs, with room to spare.
+    #[inline(always)]
+    pub(super) fn is_in_range<T: Real>(&self) -> bool {
+        T::pick(1e-12..1e12, 1e-120..1e120).contains(&self.scale)
     }
 
     pub(super) fn mean(&self) -> f64 {

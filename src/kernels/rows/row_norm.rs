@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::moments::{Moments, origin, terms};
+use super::moments::{Moments, origin, terms, unit};
 use super::{GRAIN, for_each_tile, sums};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
@@ -44,13 +44,31 @@ impl<T: Real> RowNorm<'_, T> {
             #[inline(always)]
             |at, out| {
                 for (x, out) in zip(self.x[at].chunks(len), out.chunks_mut(len)) {
-                    let standard = self.summarise::<2>(x, x).0.affine(1.0, 0.0);
-                    for ((out, &x), (&weight, &bias)) in zip(out, x).zip(zip(self.weight, bias)) {
-                        *out = standard.at(x) * weight + bias;
+                    match self.summarise::<2>(x, x).0 {
+                        moments if moments.is_in_range::<T>() => self.forward_row(moments, x, bias, out),
+                        _ => self.rescaled(x, &mut |row, _| {
+                            row.forward_row(row.summarise::<2>(row.x, row.x).0, row.x, bias, out)
+                        }),
                     }
                 }
             },
         );
+    }
+
+    #[inline(always)]
+    fn forward_row(&self, moments: Moments, x: &[T], bias: &[T], out: &mut [T]) {
+        let standard = moments.affine(1.0, 0.0);
+        for ((out, &x), (&weight, &bias)) in zip(out, x).zip(zip(self.weight, bias)) {
+            *out = standard.at(x) * weight + bias;
+        }
+    }
+
+    /// Calls `body` with the normalisation of one row in another unit, and that unit.
+    #[cold]
+    fn rescaled(&self, x: &[T], body: &mut dyn FnMut(&RowNorm<T>, f64)) {
+        let unit = unit(x.iter().fold(0.0, |largest, x| x.as_f64().abs().max(largest)), self.eps);
+        let x: Vec<T> = x.iter().map(|x| T::of(x.as_f64() / unit)).collect();
+        body(&RowNorm { x: &x, eps: self.eps / unit / unit, ..*self }, unit)
     }
 
     /// Writes the gradients of x, the weight and the bias.
@@ -86,7 +104,13 @@ impl<T: Real> RowNorm<'_, T> {
         for ((g, x), dx) in zip(g.chunks(block), x.chunks(block)).zip(dx.chunks_mut(block)) {
             let (dweight, dbias) = recent.split_at_mut(len);
             for ((g, x), dx) in zip(g.chunks(len), x.chunks(len)).zip(dx.chunks_mut(len)) {
-                self.backward_row(g, x, dx, dweight, dbias);
+                match self.summarise::<4>(x, g) {
+                    summary if summary.0.is_in_range::<T>() => self.backward_row(summary, [g, x], dx, dweight, dbias),
+                    _ => self.rescaled(x, &mut |row, unit| {
+                        row.backward_row(row.summarise::<4>(row.x, g), [g, row.x], dx, dweight, dbias);
+                        dx.iter_mut().for_each(|dx| *dx = T::of(dx.as_f64() / unit));
+                    }),
+                }
             }
             for (total, recent) in zip(&mut *totals, &mut *recent) {
                 *total += std::mem::take(recent).as_f64();
@@ -95,8 +119,14 @@ impl<T: Real> RowNorm<'_, T> {
     }
 
     #[inline(always)]
-    fn backward_row(&self, g: &[T], x: &[T], dx: &mut [T], dweight: &mut [T], dbias: &mut [T]) {
-        let (moments, h_sums) = self.summarise::<4>(x, g);
+    fn backward_row(
+        &self,
+        (moments, h_sums): (Moments, [f64; 2]),
+        [g, x]: [&[T]; 2],
+        dx: &mut [T],
+        dweight: &mut [T],
+        dbias: &mut [T],
+    ) {
         let (standard, correction) = (moments.affine::<T>(1.0, 0.0), moments.correction(h_sums));
         for (((&g, &x), &weight), (dx, (dweight, dbias))) in
             zip(g, x).zip(self.weight).zip(zip(dx, zip(dweight, dbias)))

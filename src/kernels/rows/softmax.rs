@@ -5,14 +5,23 @@ use std::iter::zip;
 use super::{for_each_tile, largest, sum, sums};
 use crate::kernels::math::{self, Real};
 
+/// Writes x - max - `less` for one row.
+#[inline(always)]
+fn shift<T: Real>(x: &[T], less: T, out: &mut [T]) {
+    let max = largest(x);
+    if max == T::infinity() {
+        return zip(out, x).for_each(|(out, &x)| *out = math::below(x, max) - less);
+    }
+    for (out, &x) in zip(out, x) {
+        *out = x - max - less;
+    }
+}
+
 /// Writes e^(x - max), each row by its own maximum.
 #[inline(always)]
 pub(super) fn shifted_exp<T: Real>(x: &[T], len: usize, out: &mut [T]) {
     for (x, out) in zip(x.chunks(len), out.chunks_mut(len)) {
-        let max = largest(x);
-        for (out, &x) in zip(out, x) {
-            *out = x - max;
-        }
+        shift(x, T::zero(), out);
     }
     for value in out {
         *value = math::exp(*value);
@@ -44,10 +53,7 @@ pub(crate) fn log_softmax<T: Real>(x: &[T], len: usize, out: &mut [T]) {
         |at, out| {
             shifted_exp(&x[at.clone()], len, out);
             for (x, out) in zip(x[at].chunks(len), out.chunks_mut(len)) {
-                let (max, log_total) = (largest(x), T::of(sum(out).ln()));
-                for (out, &x) in zip(out, x) {
-                    *out = x - max - log_total;
-                }
+                shift(x, T::of(sum(out).ln()), out);
             }
         },
     );

@@ -5,11 +5,13 @@ use super::matrices::{
     asserted_finite, for_each_matrix, in_f64, is_not_finite, matrix_op, offsets, scalar, several, square,
 };
 use super::systems::Elimination;
-use crate::eager::{Op, attrs, define_ops, run};
-use crate::error::{OrPanic, Result};
+use crate::eager::facts::{Autocast, AxisMap, Linearity};
+use crate::eager::{Attrs, Op, attrs, define_ops, run};
+use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::linalg;
+use crate::ops::Keep;
 use crate::ops::decomposing::with_trailing_axes;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Spec, Tensor};
 
 define_ops!(
     pub(crate) static DET: Op = matrix_op!("Det", square _ => [[]], |a, _| [scalar(linalg::determinant(a))])
@@ -21,13 +23,21 @@ define_ops!(
     pub(crate) static COFACTORS: Op = matrix_op!("Cofactors", square n => [[n, n]], |a, _| [linalg::cofactors(a)?])
         .with_decomposition(|x, attrs| in_f64(&COFACTORS, x, attrs, &[0.0], &|x| decompose_cofactors(&x[0])));
 
+    /// The gradient of `Cofactors`, from the matrix and the cofactors' gradient: the Hessian of `Det` times that.
+    pub(crate) static COFACTORS_GRAD: Op =
+        Op::new("CofactorsGrad", 2..=2, infer_cofactors_grad, |call| cofactors_grad(call.input(0), call.input(1)))
+            .with_axes(AxisMap::Leading(2))
+            .linear(Linearity::In(1))
+            .with_autocast(Autocast::Full)
+            .with_decomposition(|x, _| cofactors_grad(&x[0], &x[1]));
+
     pub(crate) static SLOGDET: Op =
         matrix_op!("SLogDet", square _ => [[], []], |a, _| linalg::log_determinant(a).map(scalar))
             .with_decomposition(|x, attrs| in_f64(&SLOGDET, x, attrs, &[1.0, 0.0], &|x| decompose_slogdet(&x[0])));
 );
 
 impl Tensor {
-    /// The determinant. At a singular matrix it has a gradient, but asking for a second derivative is an error.
+    /// The determinant. At a singular matrix it has two derivatives, but asking for a third is an error.
     #[track_caller]
     pub fn det(&self) -> Tensor {
         run(&DET, [self.into()], attrs!())
@@ -72,4 +82,26 @@ fn decompose_cofactors(a: &Tensor) -> Result<Vec<Tensor>> {
     let others = offsets(a).eq(0).select(1.0, values.unsqueeze(-2)).prod(-1) * sign.unsqueeze(-1);
     let of_regular = with_trailing_axes(&determinant(a, &lu), 2) * lu.inverse().t();
     Ok(vec![is_singular.select((left * others.unsqueeze(-2)).matmul(right), of_regular)])
+}
+
+fn infer_cofactors_grad(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
+    square(inputs[0])?;
+    ensure!(inputs[0] == inputs[1], "the gradient must be like the matrix");
+    Ok(vec![inputs[0].clone()])
+}
+
+/// Between its singular vectors a matrix is diagonal, and each second derivative is a product of all values but two.
+fn cofactors_grad(a: &Tensor, g: &Tensor) -> Result<Vec<Tensor>> {
+    if a.numel() == 0 {
+        return Ok(vec![g.reshape(g.shape())]);
+    }
+    let (is_finite, positions) = (a.is_finite().all(Keep([-2, -1])), Tensor::iota(square(a.spec())?.1));
+    let (u, s, vt) = is_finite.select(a, 0.0).cast(DType::F64).svd()?;
+    let (turned, diagonal) = (u.t().matmul(g.cast(DType::F64)).matmul(vt.t()), positions.eq(positions.unsqueeze(-1)));
+    let factors = diagonal.select(1.0, s.unsqueeze(-2));
+    let before = |x: &Tensor| positions.eq(0).select(1.0, x.roll(1, -1)).cumprod(-1);
+    let others = diagonal.select(0.0, before(&factors) * before(&factors.flip(-1)).flip(-1));
+    let inner = (&others * turned.diagonal(0).unsqueeze(-2)).sum(-1).diag_embed(0) - turned.t() * others;
+    let sign = (u.det() * vt.det()).sign().unsqueeze(-1).unsqueeze(-1);
+    Ok(vec![is_finite.select(u.matmul(inner).matmul(vt) * sign, f64::NAN).into_dtype(a.dtype())])
 }

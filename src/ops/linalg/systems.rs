@@ -101,8 +101,11 @@ impl Tensor {
     #[track_caller]
     pub fn cholesky_solve(&self, b: impl Operand) -> Result<Tensor> {
         let b = b.beside(self.dtype());
-        let halfway = self.solve_triangular(as_columns(&b), Triangle::Lower)?;
-        Ok(like_columns(self.t().solve_triangular(halfway, Triangle::Upper)?, &b))
+        same_float(&[self.spec(), b.spec()])
+            .map_err(|error| error.context(format_args!("CholeskySolve({}, {})", self.spec(), b.spec())))?;
+        let factor = self.widened();
+        let halfway = factor.solve_triangular(as_columns(&b).widened(), Triangle::Lower)?;
+        Ok(like_columns(factor.t().solve_triangular(halfway, Triangle::Upper)?.into_dtype(self.dtype()), &b))
     }
 
     /// The `x` that brings `self.matmul(x)` nearest to `b`; for a wide matrix, the shortest that reaches it.

@@ -32,6 +32,12 @@ pub fn rows() -> Vec<Row> {
     let mut rows = vec![
         square("inverse", Tensor::inverse),
         square("det", Tensor::det),
+        // The first derivative of this runs the op that is the second of `det`.
+        square("det's gradient", |a| {
+            let tape = GradientTape::new();
+            tape.watch(a);
+            tape.gradient(&a.det(), a)
+        }),
         square("slogdet", Tensor::slogdet),
         square("cholesky", Tensor::cholesky),
         square("eigh", Tensor::eigh),
