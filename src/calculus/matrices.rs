@@ -2,7 +2,7 @@
 
 use super::arguments::{Arguments, Evaluation};
 use super::products::{Recording, shaped_like};
-use crate::catalog::is_built_in;
+use crate::eager::Op;
 use crate::eager::observers::Audience;
 use crate::error::Result;
 use crate::function::for_each_unit;
@@ -106,8 +106,10 @@ fn stacked(
     results: &[Tensor],
     pass: &dyn Fn(&Tensor) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
-    // A gradient function of the user's may read values, and so cannot be traced. A guard must see each pass to blame it.
-    if like.numel() > 2 && recording.tape.holds_only(is_built_in) && Audience::with_checkers().is_none() {
+    // A gradient function of the user's, which a branch or a loop may hold, may read values, and so cannot be traced.
+    // A guard must see each pass to blame it.
+    let is_all_ours = |op: &Op| op.is_built_in() && (op.facts.crossing.is_some() || !op.holds_rust_values());
+    if like.numel() > 2 && recording.tape.holds_only(is_all_ours) && Audience::with_checkers().is_none() {
         return for_each_unit(like, &mut |unit| pass(&unit[0]));
     }
     let passes = (0..like.numel()).map(|index| pass(&unit(like, index)?)).collect::<Result<Vec<_>>>()?;

@@ -62,6 +62,12 @@ impl Backend for Registered {
             return call.run_kernel();
         }
 
+        if call.op.facts.has_data_dependent_shapes {
+            let mut inputs = call.inputs().map(Tensor::fetched).collect::<Result<Vec<_>>>()?;
+            let outputs = Call { inputs: &mut inputs, audience: None, ..*call }.run_kernel()?;
+            return outputs.iter().map(|output| device.import(output)).collect();
+        }
+
         // A device takes and returns values, so a variable is changed only if the whole op succeeds.
         let variables: Vec<_> = (0..call.inputs.len()).filter(|&at| is_variable(call.input(at))).collect();
         let mut inputs: Vec<_> = call.inputs().cloned().collect();

@@ -82,6 +82,7 @@ where
 
 fn insert(op: &'static Op, plug_in: PlugIn) -> Result<()> {
     ensure!(!needs_no_kernel(op), "{op:?} is the same on every device, and takes no kernel");
+    ensure!(!op.facts.has_data_dependent_shapes, "{op:?} takes no kernel, since its shapes depend on data");
     let (PlugIn { device_type, dtype, .. }, mut all) = (&plug_in, lock(&PLUG_INS));
     let of_op = all.entry(op.index()).or_default();
     if of_op.iter().any(|other| other.device_type == *device_type && other.dtype == *dtype) {
@@ -133,6 +134,7 @@ impl Device {
         }
         let has = needs_no_kernel(op)
             || self.compiles()
+            || op.facts.has_data_dependent_shapes
             || find(op, self.device_type(), dtype).is_some()
             || self.0.driver.takes(op, dtype);
         if has { Ok(()) } else { Err(self.no_kernel(op, dtype)) }

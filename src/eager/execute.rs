@@ -76,7 +76,7 @@ fn compute(
             }
             None => call.run_kernel()?,
         };
-        let mut outputs = as_inferred(outputs, &specs)?;
+        let mut outputs = as_inferred(op, outputs, &specs)?;
         for output in &mut outputs {
             if output.header_mut().is_none() {
                 *output = output.alias();
@@ -88,8 +88,12 @@ fn compute(
 }
 
 #[inline]
-fn as_inferred(outputs: Vec<Tensor>, specs: &[Spec]) -> Result<Vec<Tensor>> {
-    if outputs.len() != specs.len() || !outputs.iter().zip(specs).all(|(y, spec)| y.spec().matches(spec)) {
+fn as_inferred(op: &Op, outputs: Vec<Tensor>, specs: &[Spec]) -> Result<Vec<Tensor>> {
+    let fits = |(y, spec): (&Tensor, &Spec)| {
+        y.spec().matches(spec)
+            || op.facts.has_data_dependent_shapes && (y.dtype(), y.rank()) == (spec.dtype(), spec.rank())
+    };
+    if outputs.len() != specs.len() || !outputs.iter().zip(specs).all(fits) {
         let returned: Vec<_> = outputs.iter().map(Tensor::spec).collect();
         return Err(error!(Internal, "the kernel returned {returned:?}, but inference gave {specs:?}"));
     }
@@ -105,7 +109,7 @@ pub(crate) fn run_inferred(
     line: Line,
 ) -> Result<Vec<Tensor>> {
     let results = Call { op, inputs, attrs, outputs, line, audience: None }.run_kernel();
-    let results = results.and_then(|results| as_inferred(results, outputs));
+    let results = results.and_then(|results| as_inferred(op, results, outputs));
     // An error within a branch or a loop reads as it does in eager code.
     results.map_err(|error| if op.composite().is_some() { error } else { of_call(op, inputs, error) })
 }

@@ -5,7 +5,7 @@ macro_rules! define_ops {
     ($($(#[$doc:meta])* $visibility:vis static $OP:ident: $type:ty = $definition:expr;)+) => {
         pub(crate) static OPS: &[&$crate::Op] = &[$(&$OP),+];
 
-        $($(#[$doc])* $visibility static $OP: $type = $definition;)+
+        $($(#[$doc])* $visibility static $OP: $type = $crate::Op::built_in($definition);)+
     };
 }
 

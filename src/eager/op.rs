@@ -1,5 +1,6 @@
 //! The definition of an op.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -90,6 +91,7 @@ pub struct Op {
     name: &'static str,
     arity: RangeInclusive<usize>,
     attrs: &'static [(&'static str, AttrType)],
+    defaults: fn() -> Attrs,
     effect: Effect,
     composite: Option<&'static Composite>,
     pub(crate) facts: Facts,
@@ -132,6 +134,7 @@ impl Op {
             name,
             arity,
             attrs: &[],
+            defaults: Attrs::new,
             effect: Effect::None,
             composite: None,
             facts: Facts::UNKNOWN,
@@ -147,10 +150,33 @@ impl Op {
         }
     }
 
-    /// Declares the attributes, all of which every call must give.
+    /// Declares the attributes. A call must give each, unless it has a [default](Self::with_defaults).
     pub const fn with_attrs(mut self, attrs: &'static [(&'static str, AttrType)]) -> Self {
         self.attrs = attrs;
         self
+    }
+
+    /// Gives some attributes values for the calls that leave them out. So an op can gain an attribute, and older code
+    /// and saved functions still run. Its inference, kernel and rules always see every attribute.
+    pub const fn with_defaults(mut self, defaults: fn() -> Attrs) -> Self {
+        self.defaults = defaults;
+        self
+    }
+
+    /// These attributes, and the defaults of those that they lack.
+    pub(crate) fn completed<'a>(&self, attrs: &'a Attrs) -> Cow<'a, Attrs> {
+        if self.attrs.iter().all(|(name, _)| attrs.get(name).is_some()) {
+            return Cow::Borrowed(attrs);
+        }
+        let mut completed = attrs.clone();
+        for (name, value) in (self.defaults)().iter().filter(|(name, _)| attrs.get(name).is_none()) {
+            completed = completed.with(name.to_owned(), value.clone());
+        }
+        Cow::Owned(completed)
+    }
+
+    pub(crate) fn holds_rust_values(&self) -> bool {
+        self.attrs.iter().any(|attr| attr.1 == AttrType::Object)
     }
 
     /// Declares that the op reads or changes something besides its inputs, or checks them, so that its calls may not
@@ -281,6 +307,7 @@ impl Op {
     /// # Errors
     /// `InvalidArgument` if the op does not accept these inputs or attributes.
     pub fn infer(&self, inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+        let attrs = &*self.completed(attrs);
         self.check_call(inputs.len(), attrs)?;
         self.output_specs(inputs, attrs)
     }
@@ -291,7 +318,7 @@ impl Op {
     /// As for [`infer`](Self::infer), and whatever the kernel returns.
     #[track_caller]
     pub fn run(&'static self, inputs: &[&Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-        let line = std::panic::Location::caller();
+        let (line, attrs) = (std::panic::Location::caller(), &*self.completed(attrs));
         self.check_call(inputs.len(), attrs).map_err(|error| error.context(self.name))?;
         if let Some(composite) = self.composite {
             let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();

@@ -4,7 +4,8 @@ use super::attrs::{Attr, Attrs};
 use super::facts::{
     Autocast, AxisMap, BatchingRule, CallSpec, Crossing, Identity, Linearity, Rewriting, TangentRule, View,
 };
-use super::op::Op;
+use super::op::{Line, Op};
+use crate::error::{Result, error};
 use crate::kernels::loops::Loop;
 use crate::tensor::DType;
 
@@ -47,6 +48,35 @@ impl Op {
     pub const fn with_tangent(mut self, rule: TangentRule) -> Self {
         self.facts.tangent = Some(rule);
         self
+    }
+
+    /// Declares that the sizes of the outputs depend on the values of the inputs, as those of a list of the nonzero
+    /// elements do. Inference then fixes only their dtypes and ranks. The kernel always runs in main memory, and the op
+    /// is refused in a trace and in a graph, where every shape must be known.
+    pub const fn with_data_dependent_shapes(mut self) -> Self {
+        self.facts.has_data_dependent_shapes = true;
+        self
+    }
+
+    /// Whether a call can be a node of a graph.
+    pub(crate) fn check_traceable(&self, line: Line) -> Result<()> {
+        if !self.facts.has_data_dependent_shapes {
+            return Ok(());
+        }
+        Err(error!(
+            FailedPrecondition,
+            "the shape of {self:?}'s result, at {line}, depends on values, which a graph does not have until it runs. \
+             Call it outside the trace, or keep the shape and mask with `select`"
+        ))
+    }
+
+    pub(crate) const fn built_in(mut self) -> Self {
+        self.facts.is_built_in = true;
+        self
+    }
+
+    pub(crate) fn is_built_in(&self) -> bool {
+        self.facts.is_built_in
     }
 
     /// `vmap` follows the map wherever the op has no batching rule, or that declines.

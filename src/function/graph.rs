@@ -179,16 +179,6 @@ impl Graph {
         self.constant(variable.handle())
     }
 
-    /// Adds a call of the op with this type name, and returns its outputs.
-    ///
-    /// # Errors
-    /// `NotFound` for an unknown op. `InvalidArgument`, naming the node, if the op refuses these inputs or attributes.
-    #[track_caller]
-    pub fn add(&mut self, op: &str, inputs: &[Value], attrs: &Attrs) -> Result<Vec<Value>> {
-        let node = Node::new(super::find_op(op)?, inputs, attrs.clone(), std::panic::Location::caller());
-        Ok(self.push(node)?.into_vec())
-    }
-
     /// Adds the nodes of another function, and returns its outputs.
     ///
     /// # Errors
@@ -318,6 +308,7 @@ impl Graph {
     /// Adds a node, and infers its outputs.
     pub(crate) fn push(&mut self, node: Node) -> Result<Values> {
         self.check_values(&node.inputs)?;
+        node.op.check_traceable(node.line)?;
         let specs = self.infer(&node)?;
         Ok(self.push_inferred(node, &specs))
     }

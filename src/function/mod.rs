@@ -32,6 +32,8 @@ mod wiring;
 pub use crate::eager::{Comparison, Primitive, Reducer, Stencil};
 pub use callable::Function;
 pub use control::{cond, scan, while_loop};
+#[cfg(feature = "testing")]
+pub(crate) use fusion::stripe_ways;
 pub use graph::{Graph, Node, Value};
 pub use passes::{Pass, register_pass};
 pub use tensors::{Returned, Tensors};
@@ -42,15 +44,9 @@ pub(crate) use tracer::is_tracing;
 pub(crate) use vmap::for_each_unit;
 pub use vmap::vmap;
 
-use crate::{Op, Result};
+use crate::eager::Op;
 
 pub(crate) static FAMILIES: [&[&Op]; 6] = {
     use control::{cond, derivative, journal, scan, while_loop};
     [cond::OPS, scan::OPS, while_loop::OPS, journal::OPS, derivative::OPS, vmap::map::OPS]
 };
-
-/// An op by its type name: one of the catalog, or one that only graphs hold.
-pub(crate) fn find_op(name: &str) -> Result<&'static Op> {
-    let mut own = FAMILIES.concat().into_iter();
-    own.find(|op| op.name() == name).map_or_else(|| crate::find_op(name), Ok)
-}

@@ -301,6 +301,7 @@ impl Backend for Tracer {
             guard = self.lock();
         }
         let Some(recording) = &mut *guard else { return Err(self.used_too_late(line)) };
+        call.op.check_traceable(line)?;
         node.inputs = call.inputs().map(|input| recording.value_of(&self, input, line)).collect::<Result<Values>>()?;
         let outputs = recording.graph.push_inferred(node, call.outputs).into_iter().zip(call.outputs).enumerate();
         Ok(outputs

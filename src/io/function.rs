@@ -8,14 +8,17 @@ use std::sync::Arc;
 use serde_json::{Value as Json, json};
 
 use super::{Metadata, TensorFile, corrupt, write_safetensors};
-use crate::eager::Line;
+use crate::catalog::{built_in_op, registered_op, released_op};
+use crate::eager::{Line, Op};
 use crate::error::{Result, error};
-use crate::function::{Function, Graph, Node, Value, find_op};
+use crate::function::{Function, Graph, Node, Value};
 use crate::state::variable::Kind;
 use crate::{Attr, AttrType, Attrs, Code, DType, Tensor, Variable};
 
 const VERSION_KEY: &str = "gradtape.function";
-const VERSION: &str = "1";
+const VERSION: &str = "2";
+/// It named every op by `op`, whoever had defined it.
+const FIRST_VERSION: &str = "1";
 const GRAPH: &str = "graph";
 const KINDS: [(Kind, &str); 3] =
     [(Kind::Parameter, "parameter"), (Kind::Buffer, "buffer"), (Kind::Generator, "generator")];
@@ -40,21 +43,22 @@ impl Function {
     /// this line as the place of every op.
     ///
     /// # Errors
-    /// `DataLoss` if the file is damaged, `InvalidArgument` if it holds no function, `Unimplemented` if it is of another
+    /// `DataLoss` if the file is damaged, `InvalidArgument` if it holds no function, `Unimplemented` if it is of a later
     /// version, and `NotFound` for an op of your own that has not been [registered](crate::register_op).
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (line, file) = (Location::caller(), TensorFile::open(&path)?);
         let in_file = |error: crate::Error| error.context(path.as_ref().display());
-        match file.metadata().get(VERSION_KEY).map(String::as_str) {
-            Some(VERSION) => {}
-            Some(other) => return Err(in_file(error!(Unimplemented, "it is of version {other}, not {VERSION}"))),
+        let is_first_version = match file.metadata().get(VERSION_KEY).map(String::as_str) {
+            Some(VERSION) => false,
+            Some(FIRST_VERSION) => true,
+            Some(other) => return Err(in_file(error!(Unimplemented, "it is of version {other}, past {VERSION}"))),
             None => return Err(in_file(error!(InvalidArgument, "it holds tensors, but no function"))),
-        }
+        };
         let tensors: BTreeMap<_, _> = file.read_all()?.into_iter().collect();
         let text = tensors.get(GRAPH).and_then(Tensor::as_slice::<u8>);
         let graph = text.and_then(|text| serde_json::from_slice(text).ok()).unwrap_or(Json::Null);
-        Decoder { tensors, line }.function(&graph).map_err(|error| match error.code() {
+        Decoder { tensors, line, is_first_version }.function(&graph).map_err(|error| match error.code() {
             Code::NotFound => in_file(error),
             _ => in_file(corrupt(error.message())),
         })
@@ -101,7 +105,8 @@ fn encode(graph: &Graph, tensors: &mut Vec<Tensor>) -> Result<Json> {
             attrs.insert(name.into(), encoded.ok_or_else(refusal)?);
         }
         let inputs = numbered(&numbers, &node.inputs);
-        steps.push(json!({"op": node.op.name(), "inputs": inputs, "attrs": attrs, "no_grad": node.hidden}));
+        let key = if node.op.is_built_in() { "op" } else { "own_op" };
+        steps.push(json!({key: node.op.name(), "inputs": inputs, "attrs": attrs, "no_grad": node.hidden}));
         node.outputs().for_each(|value| define(&mut numbers, value));
     }
     Ok(json!({"steps": steps, "outputs": numbered(&numbers, &graph.outputs)}))
@@ -166,6 +171,7 @@ fn valid<T>(value: Option<T>, what: &str) -> Result<T> {
 struct Decoder {
     tensors: BTreeMap<String, Tensor>,
     line: Line,
+    is_first_version: bool,
 }
 
 impl Decoder {
@@ -186,19 +192,45 @@ impl Decoder {
                 variable.set_trainable(step["trainable"] == true && variable.dtype().is_float());
                 graph.variable(&step["name"].as_str().into_iter().fold(variable, Variable::named));
             } else {
-                let op = find_op(valid(step["op"].as_str(), "op")?)?;
-                let mut attrs = Attrs::new();
-                for &(name, attr_type) in op.attrs() {
-                    let attr = match attr_type {
-                        AttrType::Object => Arc::new(self.function(&step["attrs"][name])?).into(),
-                        _ => valid(decode_attr(&step["attrs"][name], attr_type), name)?,
-                    };
-                    attrs = attrs.with(name, attr);
-                }
+                let op = self.op(step)?;
+                let attrs = self.attrs(op, &step["attrs"])?;
                 let node = Node::new(op, &valid(values(&step["inputs"]), "inputs")?, attrs, self.line);
                 graph.push(Node { hidden: step["no_grad"] == true, ..node })?;
             }
         }
         graph.finish(&valid(values(&json["outputs"]), "outputs")?)
+    }
+
+    fn op(&self, step: &Json) -> Result<&'static Op> {
+        let unregistered =
+            |name| error!(NotFound, "there is no op `{name}`: pass yours to `register_op` before loading");
+        if let Some(name) = step["own_op"].as_str() {
+            return registered_op(name).ok_or_else(|| unregistered(name));
+        }
+        let name = valid(step["op"].as_str(), "op")?;
+        if self.is_first_version {
+            let built_in = released_op(name, |attr| step["attrs"].get(attr).is_some());
+            return built_in.or_else(|| registered_op(name)).ok_or_else(|| unregistered(name));
+        }
+        built_in_op(name).ok_or_else(|| error!(NotFound, "there is no op `{name}`: a later gradtape may have it"))
+    }
+
+    /// Those that the op has gained since the file was written take their defaults.
+    fn attrs(&self, op: &Op, json: &Json) -> Result<Attrs> {
+        let mut attrs = Attrs::new();
+        for &(name, attr_type) in op.attrs() {
+            let attr = match (json.get(name), attr_type) {
+                (None, _) => continue,
+                (Some(json), AttrType::Object) => Arc::new(self.function(json)?).into(),
+                (Some(json), _) => valid(decode_attr(json, attr_type), name)?,
+            };
+            attrs = attrs.with(name, attr);
+        }
+        // To drop one that a later version wrote would be to compute something else.
+        let mut stored = json.as_object().into_iter().flatten().filter(|_| !self.is_first_version);
+        match stored.find(|(name, _)| attrs.get(name).is_none()) {
+            Some((name, _)) => Err(error!(NotFound, "{op:?} has no attribute `{name}`: a later version of it may")),
+            None => Ok(op.completed(&attrs).into_owned()),
+        }
     }
 }

@@ -62,7 +62,9 @@ pub(crate) static SELECT: Op = {
         };
         index += 1;
     }
-    Op::pointwise("Select", 3, Pointwise { loops, signature: Signature::Choice, cost: 1 }).linear(Linearity::Joint)
+    Op::pointwise("Select", 3, Pointwise { loops, signature: Signature::Choice, cost: 1 })
+        .built_in()
+        .linear(Linearity::Joint)
 }
 .with_primitive(is!(Select));
 

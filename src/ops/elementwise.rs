@@ -19,7 +19,7 @@ macro_rules! elementwise {
             let signature = elementwise!(@signature $($result)?);
             let mut it = $crate::eager::pointwise::Pointwise { loops: [None; 8], signature, cost: 1 };
             elementwise!(@kinds it $args [$($result)?] $($kind $formula),+);
-            $crate::Op::pointwise($name, elementwise!(@count $args), it)$($(.$rule $given)+)?
+            $crate::Op::pointwise($name, elementwise!(@count $args), it).built_in()$($(.$rule $given)+)?
         };)+
 
         impl $crate::Tensor {

@@ -3,18 +3,22 @@
 
 use std::cell::RefCell;
 
+use crate::eager::facts::AxisMap;
 use crate::eager::{Attrs, Call, Op, define_ops};
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::{DType, Spec, Tensor};
 
 define_ops!(
     /// Writes its further inputs at the cursor, and gives the cursor after them. Number 0 starts a new journal.
-    pub(crate) static NOTE: Op =
-        Op::new("Note", 1..=usize::MAX, |inputs, _| Ok(vec![cursor_spec(inputs[0])?]), note).portable().on_host();
+    pub(crate) static NOTE: Op = Op::new("Note", 1..=usize::MAX, |inputs, _| Ok(vec![cursor_spec(inputs[0])?]), note)
+        .portable()
+        .on_host()
+        .with_axes(AxisMap::Indivisible);
     /// What was noted at the cursor. Unless another thread has used the same variable, that is its second input.
     pub(crate) static RECALL: Op = Op::new("Recall", 2..=2, infer_recall, recall)
         .portable()
-        .with_decomposition(|inputs, _| Ok(vec![inputs[1].clone()]));
+        .with_decomposition(|inputs, _| Ok(vec![inputs[1].clone()]))
+        .with_axes(AxisMap::Indivisible);
 );
 
 #[derive(Default)]

@@ -24,8 +24,10 @@ use crate::tensor::{DType, Handle, Spec, Tensor, TensorId};
 define_ops!(
     /// The handle of a variable that lasts for one call of a function, and starts at the first input. The gradients of
     /// its reads go to the second input, if there is one: it then stands in for another variable.
-    pub(crate) static NEW_VARIABLE: Op =
-        Op::new("NewVariable", 1..=2, like_input, new_variable).with_effect(Effect::Creates).portable();
+    pub(crate) static NEW_VARIABLE: Op = Op::new("NewVariable", 1..=2, like_input, new_variable)
+        .with_effect(Effect::Creates)
+        .portable()
+        .with_axes(AxisMap::Indivisible);
     pub(crate) static READ_VARIABLE: Op = Op::new("ReadVariable", 1..=1, like_input, read)
         .with_effect(Effect::Reads)
         .portable()

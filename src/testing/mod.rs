@@ -14,7 +14,11 @@
 mod calls;
 mod program_device;
 mod strategies;
+mod stripes;
 
 pub use calls::{LoggedCall, bytes_allocated, log_calls};
 pub use program_device::{Activity, ProgramBuffer, ProgramDevice};
 pub use strategies::{broadcastable_shapes, shapes, tensors, views};
+// Only built-in ops say how their axes map.
+#[doc(hidden)]
+pub use stripes::{DividedCall, divide_calls};

@@ -10,7 +10,7 @@ use gradtape::prelude::*;
 
 use crate::{assert_all_close, assert_mentions, normal};
 
-fn path(name: &str) -> PathBuf {
+pub fn path(name: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(format!("function-{name}"))
 }
 
@@ -91,8 +91,8 @@ fn a_file_that_holds_no_sound_function_says_why() -> Result<()> {
         write_safetensors(path("unsound"), tensors, metadata).unwrap();
         Function::load(path("unsound")).unwrap_err()
     };
-    let newer = Metadata::from([("gradtape.function".into(), "2".into())]);
-    assert_mentions(refusal("", "", &newer), &["function-unsound", "version 2"]);
+    let newer = Metadata::from([("gradtape.function".into(), "3".into())]);
+    assert_mentions(refusal("", "", &newer), &["function-unsound", "version 3"]);
     assert_mentions(refusal("", "", &Metadata::new()), &["no function"]);
     assert_eq!(refusal("Tanh", "Unheard", file.metadata()).code(), Code::NotFound);
     for (from, to) in [("[0,2]", "[0,9]"), ("[null,3]", "[null,4]"), ("false", "7"), ("steps", "stops")] {

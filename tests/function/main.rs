@@ -8,9 +8,11 @@ mod files;
 mod graphs;
 mod growth;
 mod mixtures;
+mod own_ops;
 mod passes;
 mod programs;
 mod random_control;
+mod sharing;
 mod stripes;
 mod tracing;
 #[cfg(feature = "train")]

@@ -13,6 +13,7 @@ mod properties;
 mod refusals;
 mod results;
 mod sampling;
+mod stripes;
 mod table;
 mod tensor;
 mod thresholds;

@@ -12,6 +12,16 @@ use crate::table::{Case, Round, for_each_case};
 
 /// Ops that cannot be a row, since they have no result to compare or need more than tensors, and what tests them.
 const TESTED_ELSEWHERE: &[(&str, &str)] = &[
+    ("Cond", "tests/function"),
+    ("Scan", "tests/function"),
+    ("While", "tests/function"),
+    ("Derivative", "tests/function"),
+    ("Sweeps", "tests/function"),
+    ("Map", "tests/function"),
+    ("Reenact", "tests/function"),
+    ("Note", "tests/function"),
+    ("Recall", "tests/function"),
+    ("NewVariable", "tests/function"),
     ("SgdUpdate", "tests/training/optim"),
     ("AdamUpdate", "tests/training/optim"),
     ("RmsPropUpdate", "tests/training/optim"),

@@ -23,6 +23,8 @@ pub(crate) type TangentRule = fn(&Forward) -> Result<Vec<Option<Tensor>>>;
 pub(crate) type Rewriting = fn(&[Tensor], &Attrs) -> Result<Vec<Tensor>>;
 
 pub(crate) struct Facts {
+    /// Whether it is one of the catalog's own ops.
+    pub(crate) is_built_in: bool,
     /// `None` if the definition does not say.
     pub(crate) axes: Option<AxisMap>,
     pub(crate) batching: Option<BatchingRule>,
@@ -43,11 +45,14 @@ pub(crate) struct Facts {
     pub(crate) crossing: Option<Crossing>,
     /// Whether its kernel only runs other ops, and so serves every device.
     pub(crate) needs_no_kernel: bool,
+    /// Whether the sizes of its outputs depend on the values of its inputs.
+    pub(crate) has_data_dependent_shapes: bool,
 }
 
 impl Facts {
     /// What is safe to assume of any op.
     pub(crate) const UNKNOWN: Self = Self {
+        is_built_in: false,
         axes: None,
         batching: None,
         shape_attr: None,
@@ -62,6 +67,7 @@ impl Facts {
         element_loop: None,
         crossing: None,
         needs_no_kernel: false,
+        has_data_dependent_shapes: false,
     };
 }
 

@@ -7,6 +7,8 @@ mod groups;
 mod stripes;
 
 pub(super) use elementwise::{Compiled, scan_scalars};
+#[cfg(feature = "testing")]
+pub(crate) use stripes::stripe_ways;
 
 use super::graph::Graph;
 use crate::error::Result;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::simplify::simplify;
-use crate::catalog::is_built_in;
 use crate::eager::context::Stage;
 use crate::eager::{Attrs, Decomposition, Effect, Primitive, Scope, attrs, observers};
 use crate::error::{Result, ensure, error};
@@ -103,7 +102,7 @@ impl Expansion<'_> {
             });
         } else if *node.op == ASSERT && attrs.string("origin").is_empty() {
             attrs = attrs.with("origin", call_of(self.written.0, self.written.1));
-        } else if is_built_in(node.op) && !is_left_in_place(node) {
+        } else if node.op.is_built_in() && !is_left_in_place(node) {
             return Err(error!(Internal, "{} has neither a primitive nor a decomposition", call_of(source, node)));
         }
         let placed = Node { op: node.op, attrs, ..self.written.1.with_inputs(inputs) };

@@ -6,7 +6,6 @@
 use std::panic::Location;
 
 use super::lanes::{Lanes, Operands, is_draw, sets_a_variable, varies};
-use crate::catalog::is_built_in;
 use crate::eager::observers::{Audience, Event};
 use crate::eager::{AttrType, Attrs, Composite, Effect, Flow, Line, Op, attrs, define_ops};
 use crate::error::Result;
@@ -177,7 +176,7 @@ fn call(op: &'static Op, inputs: Vec<Tensor>, attrs: &Attrs, line: Line) -> Resu
         return if tracer::is_tracing() { record(op, inputs, attrs, line) } else { expand(inputs, attrs, is_checked) };
     }
     // A gradient function of the user's may read values, and so cannot be traced. A guard must see each op to blame it.
-    let is_opaque = || is_checked || !function.ops().iter().all(|op| is_built_in(op));
+    let is_opaque = || is_checked || !function.ops().iter().all(|op| op.is_built_in());
     if inputs[0].shape()[0] == 0 || (!tracer::is_tracing() && is_opaque()) {
         return in_turn(&inputs, attrs, line);
     }

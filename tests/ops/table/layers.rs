@@ -51,7 +51,7 @@ pub fn rows() -> Vec<Row> {
         }),
         row("group_norm", |d| {
             let groups = d.size();
-            let shape = [d.batch(), groups * d.size(), d.length()];
+            let shape = [2 * d.batch(), groups * d.size(), d.length()];
             case(with_parameters(d, &shape, 1), move |[x, w, b]| x.group_norm(groups, w, b, EPS))
         }),
         row("batch_norm", |d| {

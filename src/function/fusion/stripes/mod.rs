@@ -11,7 +11,7 @@ mod ways;
 use hashbrown::{HashMap, HashSet};
 
 use self::run::Striped;
-use self::ways::ways_of;
+pub(crate) use self::ways::stripe_ways;
 use super::groups::Group;
 use crate::eager::facts::{Share, Way};
 use crate::error::Result;
@@ -85,7 +85,8 @@ impl<'a> Region<'a> {
         if node.has_effects() || self.held_bytes > MOST_HELD_BYTES {
             return false;
         }
-        let ways = if !is_late && (is_fed || may_start) { ways_of(graph, node) } else { Vec::new() };
+        let may_join = !is_late && (is_fed || may_start);
+        let ways = if may_join { graph.with_call_spec(node, |call| stripe_ways(node.op, call)) } else { Vec::new() };
         let mut ways = ways.into_iter().filter(|way| is_fed || way.outputs[0] == Share::Cut(0));
         let turn = match ways.find_map(|way| Some((self.units_with(graph, node, &way)?, way))) {
             Some((units, way)) => {

@@ -1,18 +1,15 @@
-//! The ways in which a node's work divides into stripes.
+//! The ways in which a call's work divides into stripes.
 
 use crate::eager::Op;
 use crate::eager::facts::{CallSpec, Linearity, Share, Way};
-use crate::function::graph::{Graph, Node};
 
 /// Those that cut the outer axes come first.
-pub(crate) fn ways_of(graph: &Graph, node: &Node) -> Vec<Way> {
-    let Some(axes) = node.op.facts.axes.filter(|_| node.op.runs_as_a_plain_kernel()) else { return Vec::new() };
-    graph.with_call_spec(node, |call| {
-        let mut ways = axes.ways(call);
-        ways.retain(|way| !way.is_grouped);
-        ways.extend(of_terms(node.op, call));
-        ways
-    })
+pub(crate) fn stripe_ways(op: &Op, call: &CallSpec) -> Vec<Way> {
+    let Some(axes) = op.facts.axes.filter(|_| op.runs_as_a_plain_kernel()) else { return Vec::new() };
+    let mut ways = axes.ways(call);
+    ways.retain(|way| !way.is_grouped);
+    ways.extend(of_terms(op, call));
+    ways
 }
 
 /// A linear op may take a sum term by term. Each stripe then runs it in full, so it must be cheap.
