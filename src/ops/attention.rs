@@ -159,16 +159,7 @@ impl Seen {
     #[track_caller]
     pub(crate) fn new(query: &Tensor, key: &Tensor, mask: Option<&Tensor>, causal_offset: Option<usize>) -> Self {
         let positions = |count| Tensor::arange(0, count, 1, DType::I64).placed_like(query);
-        Self::by_positions([query, key].map(|x| x.shape()[x.rank() - 2]), mask, causal_offset, &positions)
-    }
-
-    #[track_caller]
-    fn by_positions(
-        [queries, keys]: [usize; 2],
-        mask: Option<&Tensor>,
-        causal_offset: Option<usize>,
-        positions: &dyn Fn(usize) -> Tensor,
-    ) -> Self {
+        let [queries, keys] = [query, key].map(|x| x.shape()[x.rank() - 2]);
         let added = mask.filter(|mask| mask.dtype() != DType::Bool).map(Tensor::widened);
         let by_mask = added.as_ref().map(|added| added.ne(f64::NEG_INFINITY)).or(mask.cloned());
         let by_order = causal_offset
@@ -410,33 +401,55 @@ fn weights_and_statistics(inputs: &[Tensor], attrs: &Attrs) -> (Tensor, [Tensor;
     let exps = scores.below(&peak).exp();
     let total = exps.sum(Keep(-1));
     let share = total.eq(0.0).select(0.0, total.recip());
-    (by_key_head(&(exps * &share), key), [peak, share])
-}
-
-/// What keeps unseen keys and queries out of the products. Plain causal attention has none, and pays nothing.
-fn seen(inputs: &[Tensor], attrs: &Attrs) -> Seen {
-    let (mask, [queries, keys]) = (inputs.get(3), [0, 1].map(|index| inputs[index].shape()[2]));
-    let offset = causal_offset(attrs).filter(|&offset| mask.is_some() || offset < keys.saturating_sub(queries));
-    Seen::by_positions([queries, keys], mask, offset, &Tensor::iota)
+    (by_key_head(&scores.eq(f64::NEG_INFINITY).select(0.0, exps * &share), key), [peak, share])
 }
 
 fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let (weights, statistics) = weights_and_statistics(inputs, attrs);
-    let shape = [&inputs[0].shape()[..3], &inputs[2].shape()[3..]].concat();
-    Ok(vec![
-        weights.matmul(seen(inputs, attrs).keys(inputs[2].clone())).reshape(shape),
-        Tensor::concat(&statistics, -1).float_bits(),
-    ])
+    let ((weights, statistics), mut value) = (weights_and_statistics(inputs, attrs), inputs[2].clone());
+    let (shape, is_masked) = ([&inputs[0].shape()[..3], &value.shape()[3..]].concat(), inputs.len() == 4);
+    if is_masked && weights.numel() > 0 {
+        value = weights.ne(0.0).max(-2).unsqueeze(-1).select(value, 0.0);
+    }
+    let mut result = match causal_offset(attrs).filter(|&offset| offset + 1 < value.shape()[2]) {
+        Some(offset) => {
+            let last_seen =
+                (Tensor::iota(shape[2]) + offset).unsqueeze(1).broadcast_to([shape[0], shape[1], shape[2], 1]);
+            mixed_causally(&weights, &value, &by_key_head(&last_seen, &value))
+        }
+        None => weights.matmul(value),
+    }
+    .reshape(shape);
+    if is_masked {
+        result = statistics[1].eq(0.0).select(0.0, result);
+    }
+    Ok(vec![result, Tensor::concat(&statistics, -1).float_bits()])
+}
+
+/// `weights · value`, in which what is not finite reaches only the queries whose `last_seen` key is not before it.
+fn mixed_causally(weights: &Tensor, value: &Tensor, last_seen: &Tensor) -> Tensor {
+    let keys = Tensor::iota(value.shape()[2]).cast(DType::I32).unsqueeze(1);
+    let mut result = weights.matmul(finite_part(value));
+    // A NaN counts as both infinities.
+    for infinity in [f64::INFINITY, f64::NEG_INFINITY] {
+        let first = value.eq(infinity).logical_or(value.is_nan()).select(&keys, i32::MAX).min(Keep(-2));
+        result = first.le(last_seen.cast(DType::I32)).select(&result + infinity, &result);
+    }
+    result
+}
+
+fn finite_part(x: &Tensor) -> Tensor {
+    x.is_finite().select(x, 0.0)
 }
 
 /// The weights are computed as in the forward pass, so that the two are merged where they are in one graph.
 fn decompose_gradient(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let seen = seen(&inputs[3..], attrs);
-    let (query, key, value) =
-        (&seen.queries(inputs[3].clone()), &seen.keys(inputs[4].clone()), seen.keys(inputs[5].clone()));
+    let (query, key, value) = (&inputs[3], &inputs[4], &inputs[5]);
     let (weights, _) = weights_and_statistics(&inputs[3..], attrs);
     let (g, result) = (by_key_head(&inputs[0], key), by_key_head(&inputs[1], key));
     let of_scores = (g.matmul(value.t()) - (&g * result).sum(Keep(-1))) * &weights * attrs.float("scale");
-    let of_query = of_scores.matmul(key).reshape(query.shape());
-    Ok(vec![of_query, of_scores.t().matmul(by_key_head(query, key)), weights.t().matmul(g)])
+    // A hidden key must not pass on what it holds. One that is seen has already spread it through the weights.
+    let of_scores = weights.eq(0.0).select(0.0, of_scores);
+    let of_query = of_scores.matmul(finite_part(key)).reshape(query.shape());
+    let of_key = of_scores.t().matmul(finite_part(&by_key_head(query, key)));
+    Ok(vec![of_query, of_key, weights.t().matmul(g)])
 }

@@ -31,20 +31,16 @@ macro_rules! formula {
 pub(crate) use {formula, is, widened};
 
 pub(crate) fn run_widened(inputs: &[Tensor], attrs: &Attrs, decomposition: Decomposition) -> Result<Vec<Tensor>> {
-    let Some(half) = inputs.iter().map(Tensor::dtype).find(|&dtype| is_half(dtype)) else {
+    let Some(half) = inputs.iter().map(Tensor::dtype).find(|&dtype| dtype.is_half()) else {
         return decomposition(inputs, attrs);
     };
     let outputs = decomposition(&inputs.iter().map(Tensor::widened).collect::<Vec<_>>(), attrs)?;
     Ok(outputs.into_iter().map(|y| if y.dtype() == DType::F32 { y.cast(half) } else { y }).collect())
 }
 
-pub(crate) fn is_half(dtype: DType) -> bool {
-    dtype != dtype.widened()
-}
-
 /// Whether a primitive may add up elements of this dtype.
 pub(crate) fn is_summable(dtype: DType) -> bool {
-    !is_half(dtype) && dtype != DType::Bool
+    !dtype.is_half() && dtype != DType::Bool
 }
 
 /// One value in every place, which takes no memory.

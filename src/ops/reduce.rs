@@ -53,7 +53,7 @@ define_ops!(
         .with_mean_as_sum(|_| Some(mean_by_sum))
         .linear(Linearity::Joint)
         .with_autocast(Autocast::Full)
-        .with_decomposition(widened!(decompose_mean));
+        .with_decomposition(widened!(mean_by_sum));
 
     pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL)
         .with_attrs(AXES)
@@ -210,11 +210,6 @@ fn rounded(call: &Call, result: Tensor) -> Result<Vec<Tensor>> {
 fn mean_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let x = &inputs[0];
     Ok(vec![run(&SUM, [x.into()], attrs.clone()) / reduced_count(x.shape(), attrs.ints("axes"))?])
-}
-
-fn decompose_mean(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let count = reduced_count(inputs[0].shape(), attrs.ints("axes"))?;
-    Ok(vec![run(&SUM, [(&inputs[0]).into()], attrs.clone()) / count])
 }
 
 fn primitive(reducer: Reducer, x: &Spec, attrs: &Attrs) -> Option<Primitive> {

@@ -220,12 +220,11 @@ fn weighted_sums(
     weight: &dyn Fn(usize, usize) -> f64,
 ) -> Result<Tensor> {
     let (len, count, taps) = (x.shape()[axis], sources.len(), sources.iter().map(Range::len).fold(1, usize::max));
-    let (mut positions, mut weights, mut is_read) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut positions, mut weights) = (Vec::new(), Vec::new());
     for (index, range) in sources.iter().enumerate() {
         for source in range.start..range.start + taps {
             positions.push(source.min(len - 1) as i64);
             weights.push(if source < range.end { weight(index, source) } else { 0.0 });
-            is_read.push(source < range.end);
         }
     }
     // Whole factors, up or down, need no lookup.
@@ -236,7 +235,9 @@ fn weighted_sums(
         false => x.take_in_range(&Tensor::from_vec(positions, [count, taps])?, axis),
     };
     let trailing = x.rank() - axis - 1;
-    if is_read.contains(&false) {
+    if weights.contains(&0.0) {
+        // A neighbour with no weight must not pass on its infinity or NaN.
+        let is_read = weights.iter().map(|&weight| weight != 0.0).collect();
         terms = with_trailing_axes(&Tensor::from_vec(is_read, [count, taps])?, trailing).select(terms, 0.0);
     }
     Ok(weighted(&terms, weights, &[count, taps], trailing)?.sum(axis + 1))

@@ -96,7 +96,7 @@ elementwise! {
         => .with_decomposition(formula!(|x| x.lt(0).select(0, x)));
     /// `1 / (1 + e⁻ˣ)`.
     SIGMOID "Sigmoid" sigmoid(x) costly: math::sigmoid(x)
-        => .with_decomposition(formula!(|x| 1.0 / (x.neg().exp() + 1.0)));
+        => .with_decomposition(formula!(|x| sigmoid(x)));
     /// `log(sigmoid(x))`, accurate for any `x`.
     LOG_SIGMOID "LogSigmoid" log_sigmoid(x) costly: -math::softplus(-x)
         => .with_decomposition(formula!(|x| -x.neg().softplus()));
@@ -165,6 +165,11 @@ fn asinh(x: &Tensor) -> Tensor {
 fn acosh(x: &Tensor) -> Tensor {
     let excess = x - 1.0;
     x.gt(LARGE).select(x.log() + LN_2, (&excess + excess.sqrt() * (x + 1.0).sqrt()).log1p())
+}
+
+fn sigmoid(x: &Tensor) -> Tensor {
+    let decay = x.abs().neg().exp();
+    x.lt(0.0).select(&decay, 1.0) / (decay + 1.0)
 }
 
 pub(super) fn normal_distribution(x: &Tensor) -> Tensor {

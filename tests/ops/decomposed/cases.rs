@@ -191,3 +191,19 @@ fn strided_and_backward_slices_are_assigned() {
 fn long_products_have_their_derivatives() {
     assert_same_derivatives(&[values([2, 37]).sign() * 1.01], |x| x[0].with_slice((0, 20), 0.0).cumprod(1));
 }
+
+#[test]
+fn attention_passes_on_nothing_of_a_hidden_key() {
+    let is_real = Tensor::new([true, false, true, true]);
+    for special in [f64::NAN, f64::INFINITY, f64::NEG_INFINITY] {
+        let spoilt = |position: i32| values([1, 1, 4, 2]).with_slice((0, 0, position, 0), special);
+        let mask = is_real.clone();
+        assert_same_derivatives(&[values([1, 2, 4, 2]), spoilt(1), spoilt(1)], move |x| {
+            x[0].attention(&x[1], &x[2], AttentionOptions::new().mask(&mask))
+        });
+        assert_same(&[values([1, 2, 3, 2]), values([1, 1, 4, 2]), spoilt(2)], &|x| {
+            let options = AttentionOptions::new().causal_offset(1);
+            [options.clone().mask(&is_real), options].map(|options| x[0].attention(&x[1], &x[2], options)).into()
+        });
+    }
+}

@@ -18,10 +18,16 @@ const ON_THE_HOST: &[&str] = &["ToDevice", "Pack", "Unpack", "AllReduce", "AllGa
 fn decomposed(inputs: &[Tensor], body: Body) -> Function {
     let specs: Vec<_> = inputs.iter().map(|x| x.spec().clone()).collect();
     let function = Function::trace(&specs, body).unwrap().decomposed().unwrap();
-    for node in function.graph().nodes().iter().filter(|node| function.graph().primitive(node).is_none()) {
-        assert!([LEFT_IN_PLACE, ON_THE_HOST].concat().contains(&node.op().name()), "{:?} is no primitive", node.op());
-    }
+    assert_only_primitives(&function);
     function
+}
+
+fn assert_only_primitives(function: &Function) {
+    for node in function.graph().nodes() {
+        let may_stay = [LEFT_IN_PLACE, ON_THE_HOST].concat().contains(&node.op().name());
+        assert!(may_stay || function.graph().primitive(node).is_some(), "{:?} is no primitive", node.op());
+        node.attrs().iter().filter_map(|(name, _)| node.attrs().object(name)).for_each(assert_only_primitives);
+    }
 }
 
 fn tolerance(dtype: DType) -> f64 {

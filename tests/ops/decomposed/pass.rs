@@ -1,10 +1,10 @@
 //! The pass itself: users' ops, lines, constants and refusals.
 
-use gradtape::function::{Function, Graph, Primitive};
+use gradtape::function::{Function, Graph, Primitive, cond, scan, while_loop};
 use gradtape::prelude::*;
 use gradtape::{Attrs, Op, Result, Spec};
 
-use super::decomposed;
+use super::{assert_same, decomposed};
 
 /// An op that triples its input.
 const fn triple(name: &'static str) -> Op {
@@ -37,6 +37,19 @@ fn a_faulty_decomposition_is_an_error_that_names_its_op() {
     for (op, cause) in [(&ENDLESS, "never ends"), (&MISSHAPEN, "but the op gives"), (&CURIOUS, "symbolic")] {
         let error = calling(op).map(drop).unwrap_err();
         assert!(error.message().contains(op.name()) && error.message().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn bodies_are_decomposed_and_their_checks_fail_only_if_they_run() {
+    for (x, index) in [(0.5, 1), (0.5, 7), (-0.5, 7)] {
+        assert_same(&[Tensor::new([[x, 2.0], [x, 3.0]]), Tensor::new(index)], &|inputs| {
+            let step = |total: Tensor, row: Tensor| {
+                let term = cond(&row.at(0).gt(0.0), || row.take(&inputs[1], 0), || row.softmax(0).max(..)).unwrap();
+                (while_loop(total + term, |it| it.lt(9.0), |it| it.softplus() * 2.0).unwrap(), row.gelu())
+            };
+            <[Tensor; 2]>::from(scan(Tensor::new(0.0), inputs[0].clone(), step).unwrap()).into()
+        });
     }
 }
 

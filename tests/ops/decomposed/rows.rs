@@ -54,6 +54,10 @@ fn every_row_decomposes_at_ties_infinities_and_nans() {
                 // These kernels fold the weight into the mean's term, where an infinite one becomes NaN.
                 inputs[1] = case.inputs[1].clone();
             }
+            if row.name.starts_with("attention") && inputs.len() > 2 {
+                // A product cannot pass over a value for just those queries that give it no weight.
+                inputs[2] = case.inputs[2].clone();
+            }
             let order = usize::from(special == 0.0);
             assert_same(&inputs, &|inputs| results(case, inputs, order, &mut weights));
         }
