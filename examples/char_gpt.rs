@@ -4,6 +4,8 @@
 //! cargo run --release --example char_gpt -- --text book.txt --steps 5000 --prompt "Chapter 1"
 //! ```
 
+mod device;
+
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::num::NonZeroUsize;
@@ -12,6 +14,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use gradtape::data::{Dataset, Loader};
+use gradtape::device::Device;
 use gradtape::nn::{Embedding, LayerNorm, Linear, TransformerBlock, init};
 use gradtape::optim::{AdamW, Group, Schedule};
 use gradtape::prelude::*;
@@ -38,6 +41,9 @@ struct Arguments {
     /// Saves to this file as it goes, and resumes from it if it exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
+    /// Trains on this device, with each step as one program: xla_cpu, cuda or cuda:1. It needs the feature pjrt
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
 }
 
 struct Gpt {
@@ -108,6 +114,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
+    let device = arguments.device.as_deref().map(device::named).transpose()?;
     let text = match &arguments.text {
         Some(path) => std::fs::read_to_string(path).map_err(|error| format!("{}: {error}", path.display()))?,
         None => DEFAULT_TEXT.to_owned(),
@@ -133,6 +140,9 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     let (rng, steps) = (Rng::new(0), arguments.steps.get());
     let model = Gpt::new(alphabet.len(), &rng);
     eprintln!("{count} characters of {} kinds; {} parameters", alphabet.len(), model.summary().parameters());
+    if let Some(device) = &device {
+        device.place(&model)?;
+    }
     let optimizer = AdamW::new(&model, 3e-3)
         .schedule(Schedule::cosine(steps, 0.1).after_warm_up(steps / 20))
         .group(|_, weight| weight.shape().len() < 2, Group::new().weight_decay(0.0));
@@ -142,8 +152,13 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     if let Some(path) = &arguments.checkpoint {
         trainer = trainer.checkpoint(Autosave::new(path).every_steps(200));
     }
+    if device.is_some() {
+        trainer = trainer.traced();
+    }
     trainer.steps(steps).clip_norm(1.0).validate(&validation).fit(&train)?;
 
+    // Each length of the growing sample would be compiled anew.
+    Device::cpu(0).place(&model)?;
     let sample = model.sample(prompt, arguments.length, &rng)?;
     println!("{}", sample.into_iter().map(|code| alphabet[code as usize]).collect::<String>());
     Ok(())

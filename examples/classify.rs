@@ -3,7 +3,10 @@
 //! ```text
 //! cargo run --release --example classify
 //! cargo run --release --example classify -- --idx /usr/share/datasets/fashion-mnist --model cnn --epochs 3
+//! cargo run --release --features pjrt --example classify -- --device xla_cpu
 //! ```
+
+mod device;
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -34,6 +37,9 @@ struct Arguments {
     /// Saves to this file after each epoch, and resumes from it if it exists
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
+    /// Trains on this device, with each step as one program: xla_cpu, cuda or cuda:1. It needs the feature pjrt
+    #[arg(long, value_name = "NAME")]
+    device: Option<String>,
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
@@ -54,6 +60,7 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     if let Some(path) = arguments.plot.as_ref().filter(|path| path.extension().is_none_or(|it| it != "svg")) {
         return Err(format!("{}: the plot is SVG, so its name must end in .svg", path.display()).into());
     }
+    let device = arguments.device.as_deref().map(device::named).transpose()?;
     let ((train, test), brightest, default_epochs) = match &arguments.idx {
         Some(folder) => (read_mnist(folder)?, 255.0, 5),
         None => (digits()?, 16.0, 30),
@@ -71,6 +78,9 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
         Model::Cnn => cnn(height, width, classes, &rng),
     };
     eprintln!("{}\n{train}", model.summary());
+    if let Some(device) = &device {
+        device.place(&model)?;
+    }
 
     let epochs = arguments.epochs.unwrap_or(default_epochs);
     let optimizer = Adam::new(&model, 3e-3).schedule(Schedule::cosine(epochs * train.len(), 0.0));
@@ -80,6 +90,9 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     });
     if let Some(path) = &arguments.checkpoint {
         trainer = trainer.checkpoint(path);
+    }
+    if device.is_some() {
+        trainer = trainer.traced();
     }
     // The test set is only reported: it decides nothing.
     let history = trainer.epochs(epochs).validate(&test).fit(&train)?;

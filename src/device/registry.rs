@@ -13,7 +13,8 @@ use crate::error::{Result, ensure, error};
 
 /// A place where tensors live and ops run. Clones are cheap, and equal to each other.
 ///
-/// A device exists as long as a `Device` or a tensor refers to it. Then it is dropped, and its name is free again.
+/// A device exists as long as a `Device`, a tensor or a function that was compiled for it refers to it. Then it is
+/// dropped, and its name is free again.
 ///
 /// ```
 /// use gradtape::{device::Device, prelude::*};
@@ -54,15 +55,6 @@ impl Device {
         let (name, mut devices) = (Name::local("CPU", index), lock(&DEVICES));
         let existing = devices.iter().filter(|entry| entry.0 == name).find_map(|entry| entry.1.upgrade());
         existing.map_or_else(|| Self::new(name, Box::new(Cpu)).listed(&mut devices), Self)
-    }
-
-    /// Makes a device of your own, under a name such as `GPU:0`.
-    ///
-    /// # Errors
-    /// `AlreadyExists` if a device has the name. `InvalidArgument` if the name is malformed, lacks a type or an index,
-    /// or is of type `CPU` or `PARALLEL`, which are built in. `device` is then dropped.
-    pub fn register(name: &str, device: impl CustomDevice) -> Result<Self> {
-        Self::register_with(name, device, |_, _, _| Ok(None))
     }
 
     /// The work of [`register`](Self::register), which lies above, beside what it passes as `lower_op`.

@@ -32,6 +32,11 @@ pub(crate) struct Check {
 }
 
 impl Check {
+    /// A witness as an i64 of the status. Only an f64 needs a device that has f64.
+    pub(crate) fn encoded(witness: &Tensor) -> Tensor {
+        if witness.dtype().is_float() { witness.widened().float_bits() } else { witness.clone() }.cast(DType::I64)
+    }
+
     /// The error that the op's kernel would have given, if it was called at `line`.
     pub(crate) fn error(&self, encoded: &[i64], line: Line) -> Result<Error> {
         let decoded = |(&dtype, &word): (&DType, &i64)| match dtype.widened() {

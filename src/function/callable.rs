@@ -7,6 +7,7 @@ use hashbrown::HashSet;
 use super::cache::Cache;
 use super::fusion::{self, Compiled};
 use super::graph::{Graph, Node};
+use super::program::Programs;
 use super::skeleton::take_apart;
 use super::tensors::Returned;
 use super::tracer::{self, Body, Captures, Frozen, lineage};
@@ -45,6 +46,7 @@ struct Inner {
     specialised: Cache<Vec<Spec>, Function>,
     /// By device type.
     plans: Cache<String, Arc<Plan>>,
+    programs: Programs,
 }
 
 /// The type of the device that runs the built-in kernels.
@@ -80,7 +82,7 @@ impl Function {
                 }
             }
         }
-        let (specialised, plans, replay) = Default::default();
+        let (specialised, plans, replay, programs) = Default::default();
         let (has_effects, is_pure) = (graph.has_effects(), graph.is_pure());
         Self(Arc::new(Inner {
             graph,
@@ -93,6 +95,7 @@ impl Function {
             residents,
             specialised,
             plans,
+            programs,
         }))
     }
 
@@ -115,7 +118,12 @@ impl Function {
     pub(super) fn from_body(parameters: Vec<Spec>, line: Line, body: Body) -> Result<(Self, Vec<Variable>)> {
         let _own_lines = Stage::FORWARD.enter();
         let trace = tracer::trace(parameters, Captures::Kept, line, body)?;
-        Ok((Self::new(trace.graph, trace.frozen), trace.variables))
+        Ok((Self::new(trace.graph, trace.frozen).made_at(Some(line)), trace.variables))
+    }
+
+    fn made_at(self, line: Option<Line>) -> Self {
+        self.0.programs.line.get_or_init(|| line);
+        self
     }
 
     /// For a closure of the crate's own, which captures nothing that could be tracked.
@@ -153,7 +161,7 @@ impl Function {
         &self.0.variables
     }
 
-    fn specialised(&self, arguments: &[&Spec]) -> Result<Self> {
+    pub(super) fn specialised(&self, arguments: &[&Spec]) -> Result<Self> {
         let graph = self.graph();
         graph.check_arguments(arguments)?;
         if !graph.parameters.iter().any(|&parameter| inference::is_open(graph.spec_of(parameter))) {
@@ -164,7 +172,7 @@ impl Function {
             let graph = graph.rebuilt(specs.clone(), &mut |graph, node, inputs| {
                 Ok(Some(graph.push(node.with_inputs(inputs))?.into_vec()))
             });
-            Ok((specs, Self::new(graph?, self.0.frozen.clone())))
+            Ok((specs, self.with_graph(graph?).made_at(self.graph().nodes.first().map(|node| node.line))))
         };
         self.0.specialised.get_or_make(|specs| specs.iter().eq(arguments.iter().copied()), make)
     }
@@ -246,9 +254,10 @@ impl Function {
             false => variables.iter().map(|variable| lineage(variable.handle().header())).max().unwrap_or(0),
         };
         let plan = self.plan(device.iter().flatten().next().map_or(CPU, Device::device_type))?;
-        let results = match device.is_none() && self.stays_in_main_memory() {
-            true => plan.fused()?.run_kernels(arguments)?,
-            false => plan.graph.replay(arguments)?,
+        let results = match device.flatten() {
+            Some(device) if device.compiles() => self.0.programs.run(&plan.graph, &device, arguments)?,
+            None if self.stays_in_main_memory() => plan.fused()?.run_kernels(arguments)?,
+            _ => plan.graph.replay(arguments)?,
         };
         // Passes merge values that tapes must tell apart, so each result gets an id of its own. Its lineage lets a tape
         // on another thread notice that this call went unrecorded.

@@ -20,6 +20,7 @@ mod graph;
 mod inference;
 mod interpreter;
 mod passes;
+mod program;
 mod prune;
 mod skeleton;
 mod spread;

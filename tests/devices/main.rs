@@ -7,6 +7,7 @@ mod library;
 mod parallel;
 mod placement;
 mod plug_ins;
+mod programs;
 mod replicas;
 mod shipped;
 

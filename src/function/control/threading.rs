@@ -16,7 +16,6 @@ use crate::tensor::{Tensor, TensorId};
 pub(in crate::function) enum Gradients {
     /// Then a variable that stands in for another remains as one that is read once, and never changed.
     Kept,
-    #[allow(dead_code)]
     Dropped,
 }
 
