@@ -145,6 +145,15 @@ impl IndexMut<(usize, usize)> for Matrix {
 
 /// Adds `a × b` to the rows of `out`, which begin `spacing` apart.
 pub(super) fn add_product(out: &mut [f64], spacing: usize, a: View, b: View) {
+    // Planning a product costs more than this many multiplications.
+    if a.height * a.width * b.width <= 128 {
+        for i in 0..a.height {
+            for j in 0..b.width {
+                out[i * spacing + j] += (0..a.width).map(|k| a[(i, k)] * b[(k, j)]).sum::<f64>();
+            }
+        }
+        return;
+    }
     let each = |len, strides: [usize; 3]| Loop::new(len, strides.map(|stride| stride as isize));
     let loops = [
         each(a.height, [a.strides[0], 0, spacing]),

@@ -61,10 +61,17 @@ impl Basis {
         Self { len, strips, waiting: Vec::new() }
     }
 
+    /// Short rows are rotated at once, since most of their strip is padding.
     fn rotate(&mut self, rows: [usize; 2], rotation: Rotation) {
-        if self.len > 0 {
-            self.waiting.push((rows, rotation));
+        if self.len <= STRIP / 4 {
+            let [first, second] = rows;
+            for j in 0..self.len {
+                let (x, y) = (self.strips[first][j], self.strips[second][j]);
+                (self.strips[first][j], self.strips[second][j]) = rotation.apply(x, y);
+            }
+            return;
         }
+        self.waiting.push((rows, rotation));
         if self.waiting.len() == BACKLOG {
             self.catch_up();
         }
