@@ -1,5 +1,6 @@
 //! Replica groups whose replicas are the processes of an MPI job.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
@@ -35,7 +36,8 @@ struct Job {
 /// MPI must be finalised by the thread that started it, and the last group may be dropped on any. So it gets its own.
 struct Library {
     finalise: Sender<()>,
-    owner: Option<JoinHandle<()>>,
+    /// Only `drop` touches it.
+    owner: AssertUnwindSafe<Option<JoinHandle<()>>>,
 }
 
 impl Library {
@@ -50,7 +52,7 @@ impl Library {
         let threading = started.recv().map_err(|_| {
             error!(FailedPrecondition, "MPI starts only once in a process, and has: keep the first `ReplicaGroup`")
         })?;
-        Ok((Self { finalise, owner: Some(owner) }, threading))
+        Ok((Self { finalise, owner: AssertUnwindSafe(Some(owner)) }, threading))
     }
 }
 
