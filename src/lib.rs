@@ -2,6 +2,7 @@
 
 // Each module uses only those above it.
 mod error;
+mod platform;
 
 mod kernels;
 

@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 
 use super::Dataset;
 use super::dataset::shuffled;
+use crate::platform::IS_PROCESS;
 use crate::{Fallible, Result, Rng, Tensor, no_grad, with_thread_count};
 
 type Transform<const N: usize> = Arc<dyn Fn([Tensor; N], &Rng) -> Result<[Tensor; N]> + Send + Sync>;
@@ -49,7 +50,8 @@ impl<const N: usize> Loader<N> {
         Self { drop_last, ..self }
     }
 
-    /// How many batches another thread keeps ready: 2 by default. With 0, each is read when it is asked for.
+    /// How many batches another thread keeps ready: 2 by default. With 0, and on WebAssembly, each is read when it is asked
+    /// for.
     pub fn prefetch(self, batches: usize) -> Self {
         Self { prefetch: batches, ..self }
     }
@@ -86,7 +88,7 @@ impl<const N: usize> Loader<N> {
         let order = if self.seed.is_some() { shuffled(count, &self.rng(epoch, 0)) } else { (0..count).collect() };
         let (loader, remaining) = (self.clone(), first.min(self.len())..self.len());
         let mut batches = remaining.clone().map(move |number| loader.read(&order, epoch, number));
-        if self.prefetch == 0 {
+        if self.prefetch == 0 || !IS_PROCESS {
             return Batches { remaining, source: Source::Here(Box::new(batches)) };
         }
         // The reader holds one more while it waits to send.

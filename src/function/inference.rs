@@ -89,7 +89,7 @@ fn trial_sizes(inputs: &[&Spec], attrs: &Attrs) -> Vec<usize> {
     let distinct = |mut sizes: Vec<usize>| {
         sizes.sort_unstable();
         sizes.dedup();
-        sizes.retain(|size| (1..1 << 32).contains(size));
+        sizes.retain(|size| (1..=u32::MAX as usize).contains(size) && *size != OPEN);
         sizes
     };
     let seen = distinct(seen);

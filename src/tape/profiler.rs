@@ -7,7 +7,7 @@ use std::fmt::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use hashbrown::HashMap;
 
@@ -15,6 +15,7 @@ use crate::eager::context::{Differentiated, Stage};
 use crate::eager::observers::{Event, Fork, Observer, Registration, Role};
 use crate::eager::{Input, Line, Op};
 use crate::error::{Error, Result};
+use crate::platform::Instant;
 
 /// Later kernels are left out of the trace, which viewers could not open, but still count in the totals.
 const MOST_SPANS: usize = 500_000;

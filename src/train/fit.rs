@@ -6,7 +6,6 @@ use super::best::Best;
 use super::health::Health;
 use super::metrics::Totals;
 use super::position::Position;
-use super::progress::Progress;
 use super::replicas::{Replicas, Spread};
 use super::session::Session;
 use super::{Callback, EpochReport, Metrics, Run, StepReport, Trainer, invalid};
@@ -100,7 +99,10 @@ impl<const N: usize> Session<'_, '_, N> {
         let Position { steps, batch, history, .. } = &self.run.position;
         let left = epochs.saturating_sub(history.len()).saturating_mul(self.run.batches).saturating_sub(*batch);
         self.run.planned_steps = steps.saturating_add(left).min(self.trainer.steps.unwrap_or(usize::MAX));
-        self.progress = (self.trainer.progress && self.replicas().leads()).then(|| Progress::new(&self.run));
+        #[cfg(not(target_family = "wasm"))]
+        if self.trainer.progress && self.replicas().leads() {
+            self.progress = Some(Box::new(super::progress::Progress::new(&self.run)));
+        }
         self.notify(|callback, run| callback.on_start(run))?;
 
         while self.run.history().len() < epochs && self.has_work()? {
@@ -185,7 +187,7 @@ impl<const N: usize> Session<'_, '_, N> {
 
     fn notify(&mut self, tell: impl Fn(&mut dyn Callback, &Run) -> Result<()>) -> Result<()> {
         let _scope = self.replicas().scope();
-        let shown = self.progress.iter_mut().try_for_each(|progress| tell(progress, &self.run));
+        let shown = self.progress.iter_mut().try_for_each(|progress| tell(&mut **progress, &self.run));
         let told = shown.and_then(|()| self.trainer.callbacks.iter_mut().try_for_each(|it| tell(&mut **it, &self.run)));
         self.replicas().agree(told)?;
         self.best.iter_mut().for_each(Best::follow_thawed);

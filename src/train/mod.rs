@@ -30,6 +30,8 @@ mod fit;
 mod health;
 mod metrics;
 mod position;
+// WebAssembly has no terminal.
+#[cfg(not(target_family = "wasm"))]
 mod progress;
 mod replicas;
 mod resume;

@@ -4,7 +4,6 @@ use super::base::Base;
 use super::best::Best;
 use super::health::Health;
 use super::position::Ledger;
-use super::progress::Progress;
 use super::stopping::Standing;
 use super::{Run, Trainer};
 use crate::data::Loader;
@@ -17,7 +16,7 @@ pub(super) struct Session<'s, 'a, const N: usize> {
     pub(super) best: Option<Best>,
     pub(super) health: Health,
     pub(super) saves: Saves,
-    pub(super) progress: Option<Progress>,
+    pub(super) progress: Option<Box<dyn super::Callback>>,
 }
 
 /// What a session remembers from one save to the next.

@@ -23,6 +23,7 @@ pub struct Trainer<'a, const N: usize> {
     pub(super) early_stopping: Option<EarlyStopping>,
     pub(super) autosave: Option<Autosave>,
     pub(super) callbacks: Vec<Box<dyn Callback + 'a>>,
+    #[cfg_attr(target_family = "wasm", allow(dead_code))]
     pub(super) progress: bool,
 }
 

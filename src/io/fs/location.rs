@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::optional::sync;
 use super::source::retry;
 use super::{FileSystem, LocalFileSystem, ReadableFile, WritableFile, is_scheme, registered};
+use crate::platform::process_id;
 use crate::{Error, Result};
 
 /// Fills a file.
@@ -83,7 +84,7 @@ impl Location {
 
     fn temporary(&self) -> PathBuf {
         // Random, because processes on several machines may share a folder and an id.
-        self.path.with_file_name(format!(".gradtape-{:016x}.tmp", RandomState::new().hash_one(std::process::id())))
+        self.path.with_file_name(format!(".gradtape-{:016x}.tmp", RandomState::new().hash_one(process_id())))
     }
 
     /// Moves the file, if there is one, to a temporary name, from which a commit brings it back.

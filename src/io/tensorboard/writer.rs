@@ -2,13 +2,13 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, UNIX_EPOCH};
 
 use prost::Message;
 
 use super::summary::{Content, Event, Histogram, Image, SessionLog, Summary, Value};
 use crate::io::bytes::masked_crc;
 use crate::io::fs::{Location, WritableFile, sync};
+use crate::platform::{process_id, unix_time};
 use crate::{Result, Tensor};
 
 /// Logs scalars, histograms and images to a folder that `tensorboard --logdir` shows as one run.
@@ -91,7 +91,7 @@ impl EventWriter {
     }
 
     fn write(&mut self, event: Event) -> Result<()> {
-        let event = Event { wall_time: now().as_secs_f64(), ..event };
+        let event = Event { wall_time: unix_time().as_secs_f64(), ..event };
         let mut file = self.file.take().map_or_else(|| start_file(&self.folder), Ok)?;
         append(&mut *file, &event).map_err(|error| self.folder.blame(error))?;
         self.file = Some(file);
@@ -105,14 +105,10 @@ impl std::fmt::Debug for EventWriter {
     }
 }
 
-fn now() -> Duration {
-    UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
 fn start_file(folder: &Location) -> Result<Box<dyn WritableFile>> {
     static STARTED: AtomicU32 = AtomicU32::new(0);
     // TensorBoard reads a run's files in the order of their names.
-    let (time, process, count) = (now(), std::process::id(), STARTED.fetch_add(1, Ordering::Relaxed));
+    let (time, process, count) = (unix_time(), process_id(), STARTED.fetch_add(1, Ordering::Relaxed));
     let name = format!("events.out.tfevents.{:010}.{:09}.{process}.{count:06}", time.as_secs(), time.subsec_nanos());
     let mut file = folder.child(&name).create()?;
     let version =
