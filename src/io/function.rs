@@ -95,6 +95,9 @@ fn encode(graph: &Graph, tensors: &mut Vec<Tensor>) -> Result<Json> {
     let numbered =
         |numbers: &[usize], values: &[Value]| values.iter().map(|it| numbers[it.index()]).collect::<Vec<_>>();
     for node in &graph.nodes {
+        if !node.op.is_built_in() && graph.primitive(node).is_some() {
+            return Err(error!(Unimplemented, "a decomposed function cannot be saved: save the one that it came from"));
+        }
         let mut attrs = serde_json::Map::new();
         for (name, attr) in node.attrs.iter() {
             let encoded = match node.attrs.object::<Function>(name) {

@@ -70,6 +70,14 @@ fn a_decomposed_function_refuses_derivatives_as_it_has_lost_its_cuts() {
     }
 }
 
+#[cfg(feature = "io")]
+#[test]
+fn a_decomposed_function_is_not_saved_as_it_could_not_be_loaded() {
+    let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("decomposed.safetensors");
+    let error = decomposed(&[Tensor::new(2.0)], &|x| vec![x[0].sin()]).save(&path).unwrap_err();
+    assert!(error.message().contains("save the one that it came from") && !path.exists(), "{error}");
+}
+
 /// A step with most kinds of layer, for inputs whose every size grows with `n`.
 fn training_step(n: usize) -> Function {
     let inputs = [Tensor::ones([n, n], DType::F32), Tensor::zeros([n, n], DType::I64)];
