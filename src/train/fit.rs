@@ -30,7 +30,7 @@ impl<const N: usize> Trainer<'_, N> {
         let mut session = Session {
             run: Run { batches: data.len(), ..Run::default() },
             best: restores.then(|| Best::new(self.step.model)),
-            health: Health::before_training(&self.whole_state().variables()),
+            health: self.step.replicas.agree(Health::before_training(&self.whole_state().variables()))?,
             standing: Default::default(),
             saves: Default::default(),
             progress: None,

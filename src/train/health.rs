@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Error, Result, TensorId, Variable, no_grad};
+use crate::{Code, Error, Result, TensorId, Variable, no_grad};
 
 /// What was not finite before training, such as a mask of -∞, and may stay so.
 pub(super) struct Health {
@@ -12,13 +12,15 @@ pub(super) struct Health {
 }
 
 impl Health {
-    pub(super) fn before_training(variables: &[(String, Variable)]) -> Self {
+    pub(super) fn before_training(variables: &[(String, Variable)]) -> Result<Self> {
         let mut health = Self { with_infinities: HashSet::new(), with_nans: HashSet::new() };
-        for (name, variable) in variables.iter().filter(|(name, variable)| check_finite(name, variable).is_err()) {
-            let has_nan = check_no_nan(name, variable).is_err();
-            if has_nan { &mut health.with_nans } else { &mut health.with_infinities }.insert(variable.id());
+        for (name, variable) in variables {
+            if finds_fault(check_finite(name, variable))? {
+                let has_nan = finds_fault(check_no_nan(name, variable))?;
+                if has_nan { &mut health.with_nans } else { &mut health.with_infinities }.insert(variable.id());
+            }
         }
-        health
+        Ok(health)
     }
 
     pub(super) fn check(&self, variables: &[(String, Variable)]) -> Result<()> {
@@ -27,6 +29,14 @@ impl Health {
             id if self.with_infinities.contains(&id) => check_no_nan(name, variable),
             _ => check_finite(name, variable),
         })
+    }
+}
+
+/// Tells a check that has failed from one that could not be made, as on a device that is out of memory.
+fn finds_fault(checked: Result<()>) -> Result<bool> {
+    match checked {
+        Err(error) if error.code() == Code::InvalidArgument => Ok(true),
+        checked => checked.map(|()| false),
     }
 }
 

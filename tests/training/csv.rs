@@ -131,6 +131,7 @@ fn each_refusal_names_an_option_that_reads_the_file() {
         ("a,b\n1.234,2\n3,4\n", new().decimal_comma(true), "thousands('.')", new().decimal_comma(true).thousands('.')),
         ("# by me, today\n# x\na,b\n1234,2\n3,4\n", new(), "comment(b'#')", new().comment(b'#')),
         ("# a,b\n1234,2\n3,4\n", bare(), "comment(b'#')", bare().comment(b'#')),
+        ("# a b\n 1234  2\n    3  4\n", new(), "comment(b'#')", bare().comment(b'#').delimiter(b' ')),
         ("a,b\n1234,2\n# 5,6\n3,4\n", new(), "comment(b'#')", new().comment(b'#')),
         ("Sales, 2024\na,b\n1234,2\n3,4\n", new(), "skip_lines(1)", new().skip_lines(1)),
         ("Sales, by region\n\na,b\n1234,2\n3,4\n", new(), "skip_lines(2)", new().skip_lines(2)),

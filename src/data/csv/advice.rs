@@ -67,7 +67,8 @@ fn above_the_data(rows: &[Row], options: &CsvOptions) -> Option<String> {
     let fits = |row: &Row| row.cells.len() >= rows[data].width() && row.width() >= rows[data].width().min(2);
     let has_header = options.header != Some(false);
 
-    if first.starts_with(b'#') && (header.is_some() || !has_header || !fits(first) || rows[1].starts_with(b'#')) {
+    let may_be_header = header.is_none() && has_header && fits(first) && first.width() <= rows[data].cells.len();
+    if first.starts_with(b'#') && (!may_be_header || rows[1].starts_with(b'#')) {
         return Some("if lines that start with # are comments, set `CsvOptions::comment(b'#')`".into());
     }
     let skip = |row: &Row| format!("`CsvOptions::skip_lines({})`", row.line - 1);
