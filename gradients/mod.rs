@@ -7,8 +7,11 @@ mod contribution;
 pub(crate) mod own;
 mod partial;
 mod pointwise;
+pub(crate) mod reading;
 mod registry;
 mod saves;
+mod shadow;
+pub(crate) mod users;
 
 mod attention;
 mod binary;

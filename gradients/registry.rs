@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 
+use super::users::UsersRule;
 use super::{Backward, Contribution, ContributionList, Contributions, Saves};
 use crate::eager::Op;
 use crate::error::{OrPanic, Result, error};
@@ -80,7 +81,11 @@ impl GradientRegistry {
         saves: impl AsRef<[Saves]>,
         function: impl Fn(&Backward) -> R + Send + Sync + 'static,
     ) -> Result<()> {
-        self.insert(op, Rule::new(saves.as_ref(), move |b| function(b)))
+        let rule = UsersRule::new(function);
+        self.insert(
+            op,
+            Rule::Gradient { saves: saves.as_ref().to_vec(), function: Box::new(move |b, list| rule.run(b, list)) },
+        )
     }
 
     /// States that an op's outputs are constants. The error for a source that it cuts off gives `reason`.

@@ -67,7 +67,7 @@ pub use ops::{Step, Subscripts};
 pub use state::{Module, Rng, State, Variable};
 pub use tape::{ForwardAccumulator, NumericsGuard, Outputs, Tangents, custom_gradient};
 pub use tape::{GradientTape, Gradients, OrNone, OrZeros, Seeded, Sources, TapeOptions, Targets};
-pub use tape::{Profile, ProfileRow, Profiler, TapeRecord, TapeTensor, par_map, recompute};
+pub use tape::{Profile, ProfileRow, Profiler, TapeRecord, TapeTensor, par_map, recompute, with_strong_zeros};
 pub use tensor::{DType, Element, Nested, Spec, Tensor, TensorId};
 
 /// The manual's pages, so that their examples run as tests.
@@ -88,11 +88,11 @@ mod manual {
 /// What most programs need: `use gradtape::prelude::*;`
 pub mod prelude {
     pub use crate::function::{function, vmap};
-    pub use crate::gradcheck;
     #[cfg(feature = "train")]
     pub use crate::nn::{Mode, ModuleExt};
     pub use crate::{AttentionOptions, ConvOptions};
     pub use crate::{Code, DType, Keep, Module, Rng, Step, Tensor, Variable, module};
     pub use crate::{ForwardAccumulator, custom_gradient, grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp};
     pub use crate::{GradientTape, Gradients, NumericsGuard, OrNone, OrZeros, Seeded, no_grad, par_map, recompute};
+    pub use crate::{gradcheck, with_strong_zeros};
 }

@@ -94,6 +94,14 @@ pub(crate) fn owner(tensor: &Tensor) -> Option<Arc<dyn Backend>> {
     tensor.is_opaque().then(|| of(tensor).or_else(|| of(&tensor.opaque_contents()?))).flatten()
 }
 
+/// A tensor's values in main memory, for a check, with those of several components stacked. A traced one has none.
+pub(crate) fn values(tensor: &Tensor) -> Option<Tensor> {
+    match owner(tensor) {
+        Some(backend) => backend.inspect(tensor.opaque_contents().as_ref().unwrap_or(tensor)),
+        None => Some(tensor.fetched().ok()?.into_owned()),
+    }
+}
+
 impl Tensor {
     /// A constant that was made in main memory, on the device of `other`.
     #[track_caller]

@@ -91,7 +91,8 @@ impl Stage {
     /// The rule for a derivative of the op that was called at `line`.
     #[inline]
     pub(crate) fn of_rule(op: &'static Op, pass: Pass, line: Line) -> Self {
-        Self { line: Some(line), rule: Some(Differentiated { op, pass }), follows_inputs: true }
+        let rule = Differentiated { op, pass, strong_zeros: Modes::current().strong_zeros };
+        Self { line: Some(line), rule: Some(rule), follows_inputs: true }
     }
 
     #[inline(always)]
@@ -110,6 +111,7 @@ impl Stage {
 pub(crate) struct Differentiated {
     pub(crate) op: &'static Op,
     pub(crate) pass: Pass,
+    pub(crate) strong_zeros: bool,
 }
 
 impl Differentiated {
@@ -131,7 +133,7 @@ impl Differentiated {
 /// Options that change which ops a piece of code runs. So a trace holds only for those that it was made under.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Modes {
-    /// For tapes and accumulators that start now: a derivative that is exactly zero stays so, whatever slope it meets.
+    /// Whether a derivative that is exactly zero stays so, whatever slope it meets.
     pub(crate) strong_zeros: bool,
 }
 
@@ -146,10 +148,14 @@ impl Modes {
         Restore::set(|context| &context.modes, self)
     }
 
+    pub(crate) fn with_strong_zeros(mut self, strong_zeros: bool) -> Self {
+        self.strong_zeros = strong_zeros;
+        self
+    }
+
     /// Enters the modes of a forward pass again, within a derivative's pass, which keeps its own way with zeros.
-    pub(crate) fn resume(mut self) -> Restore<Self> {
-        self.strong_zeros = Self::current().strong_zeros;
-        self.enter()
+    pub(crate) fn resume(self) -> Restore<Self> {
+        self.with_strong_zeros(Self::current().strong_zeros).enter()
     }
 }
 

@@ -38,10 +38,15 @@ fn on_scalars(op: &Op, inputs: &[Input]) -> Option<Tensor> {
 #[inline(always)]
 fn announce(op: &'static Op, inputs: &[Input], attrs: &Attrs, outputs: &mut [Tensor], line: Line) -> Result<()> {
     pass_on_lineage(op, inputs, outputs);
-    match Audience::current() {
-        Some(audience) => audience.tell(&Event { op, inputs, attrs, outputs, line: users_line(line) }),
-        None => Ok(()),
+    let Some(audience) = Audience::current() else { return Ok(()) };
+    let event = Event { op, inputs, attrs, outputs, line: users_line(line) };
+    audience.tell(&event)?;
+    if audience.may_amend()
+        && let Some(amended) = audience.amend(&event)?
+    {
+        outputs.clone_from_slice(&amended);
     }
+    Ok(())
 }
 
 /// The ops of a gradient function go by the line of the forward call.

@@ -74,6 +74,10 @@ pub(crate) trait Observer: Any {
 
     /// For checkers: the device that was given the op that is running has left it to the built-in kernel.
     fn ran_on_host(&self) {}
+    /// For checkers: outputs to take the place of an op's own, once every observer has heard of those.
+    fn amend(&self, _event: &Event) -> Result<Option<Vec<Tensor>>> {
+        Ok(None)
+    }
 
     /// Whether it is a checker that must be shown each derivative, which keeps sums from being made in place.
     fn checks_derivatives(&self) -> bool {

@@ -9,7 +9,7 @@ use super::context::{CONTEXT, Entries, Restore};
 pub(crate) use super::observer::{Derivative, Entry, Event, Fork, Observer, Pass, Role};
 use super::op::Op;
 use crate::error::Result;
-use crate::tensor::Header;
+use crate::tensor::{Header, Tensor};
 
 /// Keeps an observer listening until it is dropped.
 pub(crate) struct Registration<O>(Rc<Entry<O>>);
@@ -179,6 +179,16 @@ impl Audience {
             entry.observer.observe(event)?;
         }
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn may_amend(&self) -> bool {
+        self.entries[0].role == Role::Checker
+    }
+
+    #[cold]
+    pub(super) fn amend(&self, event: &Event) -> Result<Option<Vec<Tensor>>> {
+        self.checkers().find_map(|checker| checker.amend(event).transpose()).transpose()
     }
 }
 

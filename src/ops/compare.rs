@@ -71,7 +71,8 @@ pub(crate) static SELECT: Op = {
 impl Tensor {
     /// `if_true` where this bool tensor is true, and `if_false` elsewhere: NumPy's `where`.
     ///
-    /// Both branches are differentiated, so a NaN gradient in the one not chosen still spreads. Make its input safe:
+    /// Both branches are differentiated, so a NaN gradient in the one not chosen still spreads. Use
+    /// [`with_strong_zeros`](crate::with_strong_zeros), or make its input safe:
     ///
     /// ```
     /// # use gradtape::prelude::*;

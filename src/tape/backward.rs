@@ -1,6 +1,7 @@
 //! The backward pass: runs a tape's records from newest to oldest, and adds up what their gradient functions return.
 
 use super::graph::{Kind, RECORDS_AHEAD, Record};
+use super::strong_zeros::Mending;
 use crate::eager::context::Stage;
 use crate::eager::observers::{Audience, Derivative, Pass};
 use crate::eager::{Line, Op};
@@ -51,6 +52,7 @@ pub(super) struct BackwardPass<'a> {
     /// The last op whose function gave nothing for an input that was wanted.
     pub(super) declined: Option<(&'static Op, Line)>,
     checkers: Option<Audience>,
+    mending: Option<Mending>,
     /// Working space for one step.
     upstream: Vec<Upstream>,
 }
@@ -88,7 +90,15 @@ impl<'a> BackwardPass<'a> {
         }
         // A pass within a gradient function is one of that function's inner steps, which are not checked.
         let checkers = Audience::with_guards().filter(|_| Stage::current().rule.is_none());
-        Self { registry, totals, presences: Default::default(), declined: None, checkers, upstream: Vec::new() }
+        Self {
+            registry,
+            totals,
+            presences: Default::default(),
+            declined: None,
+            checkers,
+            mending: Mending::if_strong(),
+            upstream: Vec::new(),
+        }
     }
 
     pub(super) fn seed(&mut self, slot: u32, seed: Tensor) -> Result<()> {
@@ -167,6 +177,9 @@ impl<'a> BackwardPass<'a> {
                 upstream: &mut self.upstream,
                 registry: self.registry,
             };
+            if let Some(mending) = &self.mending {
+                mending.follow((0..outputs.len()).map(|index| backward.upstream(index)));
+            }
             function(&mut backward, contributions)?;
         }
         self.upstream.clear(); // So that a gradient passed straight through can be added to in place.

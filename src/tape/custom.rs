@@ -9,6 +9,7 @@ use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role}
 use crate::eager::{Input, Op, run_all};
 use crate::error::{OrPanic, Result, error};
 use crate::gradients::own::{CUSTOM_GRADIENT, OwnGradient};
+use crate::gradients::users::UsersRule;
 use crate::gradients::{Backward, Contribution, ContributionList, Contributions, GradientRegistry};
 use crate::state::Variable;
 use crate::state::variable::READ_VARIABLE;
@@ -19,7 +20,8 @@ use crate::tensor::{Header, Tensor, TensorId, thread_number};
 /// `backward` returns one gradient for each input. It may read every [input](Backward::input) and
 /// [output](Backward::output); to keep an intermediate value for it, return that as one more output. If it is written
 /// in ops, the result has derivatives of every order, and if it is linear in the upstream gradient, as a true
-/// derivative is, forward mode too.
+/// derivative is, forward mode too. It may read values to branch or to end a loop. If it computes with one that it has
+/// read, those further derivatives are errors; to tell which, it is called again at points nearby.
 ///
 /// ```
 /// use gradtape::prelude::*;
@@ -50,11 +52,9 @@ where
     let mut result = forward(inputs);
     captures.end();
     drop(captures.observer.hidden.take());
-    captures.observer.attach(result.places(), Box::new(move |b, list| backward(b).deliver(list)));
+    captures.observer.attach(result.places(), UsersRule::new(backward));
     result
 }
-
-type Function = Box<dyn Fn(&Backward, &mut ContributionList) -> Result<()> + Send + Sync>;
 
 /// Notes what a closure takes from outside itself.
 struct Captures {
@@ -87,7 +87,7 @@ impl Captures {
 
     /// Passes the closure's results through one op, whose inputs are they, the listed tensors and the captured ones.
     #[track_caller]
-    fn attach(&self, results: Vec<&mut Tensor>, function: Function) {
+    fn attach(&self, results: Vec<&mut Tensor>, function: UsersRule) {
         if results.is_empty() {
             return;
         }
@@ -144,7 +144,7 @@ impl Observer for Captures {
 }
 
 struct Custom {
-    function: Function,
+    function: UsersRule,
     /// What to call each captured input.
     captured: Vec<String>,
     modes: Modes,
@@ -164,7 +164,7 @@ impl OwnGradient for Custom {
             ));
         }
         let (mut list, _modes) = (ContributionList::new(), self.modes.resume());
-        (self.function)(&Backward { inputs: listed, upstream: b.upstream, ..*b }, &mut list)?;
+        self.function.run(&Backward { inputs: listed, upstream: b.upstream, ..*b }, &mut list)?;
 
         let broken = |what| error!(Internal, "the gradient function of CustomGradient{}: {what}", place());
         if list.len() != listed.len() {

@@ -11,6 +11,7 @@ use super::graph::{Graph, Kind};
 use super::slots::Standing;
 use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
+use crate::eager::context::Modes;
 use crate::eager::observers::{Event, Observer, Registration, Role};
 use crate::eager::{Input, Op, Paused, Scope};
 use crate::error::{Result, ensure};
@@ -47,6 +48,8 @@ impl RefUnwindSafe for GradientTape {}
 pub(super) struct Recorder {
     graph: RefCell<Graph>,
     pub(super) registry: Arc<GradientRegistry>,
+    /// `None` leaves it to the modes of each backward pass.
+    strong_zeros: Option<bool>,
 }
 
 impl Observer for Recorder {
@@ -69,6 +72,7 @@ impl Observer for Recorder {
 #[must_use = "call `start` to make the tape"]
 pub struct TapeOptions {
     watch_variables: bool,
+    strong_zeros: Option<bool>,
     registry: Arc<GradientRegistry>,
 }
 
@@ -76,6 +80,13 @@ impl TapeOptions {
     /// Whether trainable variables are watched as soon as they are read. They are by default.
     pub fn watch_variables(mut self, watch: bool) -> Self {
         self.watch_variables = watch;
+        self
+    }
+
+    /// Whether a gradient that is exactly zero stays zero, whatever slope it meets. By default it does only within
+    /// [`with_strong_zeros`](crate::with_strong_zeros), which says more.
+    pub fn strong_zeros(mut self, strong: bool) -> Self {
+        self.strong_zeros = Some(strong);
         self
     }
 
@@ -90,6 +101,7 @@ impl TapeOptions {
         GradientTape(Registration::new(Role::Tape, |epoch| Recorder {
             graph: RefCell::new(Graph::new(epoch, self.watch_variables)),
             registry: self.registry,
+            strong_zeros: self.strong_zeros.or(Modes::current().strong_zeros.then_some(true)),
         }))
     }
 }
@@ -102,7 +114,7 @@ impl GradientTape {
 
     /// For a tape other than the default: `GradientTape::options().watch_variables(false).start()`.
     pub fn options() -> TapeOptions {
-        TapeOptions { watch_variables: true, registry: GradientRegistry::global() }
+        TapeOptions { watch_variables: true, strong_zeros: None, registry: GradientRegistry::global() }
     }
 
     /// Tracks tensors or variables from now on. Watching one that is tracked already changes nothing.
@@ -250,6 +262,7 @@ impl GradientTape {
             false => std::mem::take(&mut graph.records),
         };
         drop(graph);
+        let _modes = self.0.observer.strong_zeros.map(|strong| Modes::current().with_strong_zeros(strong).enter());
         let mut pass = BackwardPass::new(&mut records, slot_count, source_slots.iter().flatten().copied(), registry);
         for (slot, (seed, target)) in target_slots.into_iter().zip(seeds) {
             pass.seed(slot, seed.placed_like(target))?;

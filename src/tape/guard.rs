@@ -4,9 +4,11 @@ use std::cell::Cell;
 use std::fmt::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use crate::eager::backend::owner;
+use super::strong_zeros::{applies_slope, nans, nans_if_mended};
+use crate::eager::backend::values;
 use crate::eager::context::{Differentiated, Stage};
-use crate::eager::observers::{Derivative, Event, Fork, Observer, Registration, Role};
+use crate::eager::facts::Linearity;
+use crate::eager::observers::{Derivative, Event, Fork, Observer, Pass, Registration, Role};
 use crate::eager::{Attr, Attrs, Input, Op};
 use crate::error::{Error, Result, error};
 use crate::function::is_tracing;
@@ -20,7 +22,8 @@ use crate::tensor::Tensor;
 /// An op is to blame if it makes either out of finite inputs, or a NaN out of inputs that have none. So a mask of
 /// `-Inf` raises no alarm, and neither does data that arrives with a NaN in it: that is for
 /// [`check_numerics`](Tensor::check_numerics). Of a gradient function, the guard checks the result and not the steps,
-/// unless it was traced: then only its steps are left.
+/// unless it was traced: then only its steps are left. If [strong zeros](crate::with_strong_zeros) would have kept a
+/// NaN out of a derivative, the error says so.
 ///
 /// ```
 /// use gradtape::prelude::*;
@@ -49,7 +52,11 @@ impl NumericsGuard {
     /// `InvalidArgument`, with the op that is to blame, the pass, your file and line, and each input's shape and range.
     /// `FailedPrecondition` if the guard was made within a traced closure, where there are no values to check.
     pub fn check(&self) -> Result<()> {
-        self.0.observer.fault.get().cloned().map_or(Ok(()), Err)
+        match (self.0.observer.fault.get(), self.0.observer.advice.get()) {
+            (Some(fault), Some(advice)) => Err(Error::new(fault.code(), format!("{}\n{advice}", fault.message()))),
+            (Some(fault), None) => Err(fault.clone()),
+            (None, _) => Ok(()),
+        }
     }
 
     /// Stops checking.
@@ -85,13 +92,46 @@ enum Health {
 #[derive(Default)]
 struct Inspector {
     fault: Arc<OnceLock<Error>>,
+    /// Where strong zeros would have helped.
+    advice: Arc<OnceLock<String>>,
     /// Of the variables that the running op may change, before it did.
     variables_before: Cell<Health>,
 }
 
 impl Inspector {
-    fn ignores(&self, op: &'static Op) -> bool {
+    fn ignores(&self, op: &Op) -> bool {
         op.facts.view.is_the_rule() || self.fault.get().is_some() || Stage::current().rule.is_some()
+    }
+
+    /// The derivative that this op is a step of, if a zero could meet a slope in it, and that is still of interest.
+    fn weighs_zeros(&self, op: &Op) -> Option<Differentiated> {
+        let is_of_interest =
+            |of: &Differentiated| if of.strong_zeros { !self.ignores(op) } else { self.advice.get().is_none() };
+        Differentiated::current().filter(|of| (applies_slope(op, 0) || applies_slope(op, 1)) && is_of_interest(of))
+    }
+
+    /// Notes whether strong zeros would have saved a step from a NaN, and says whether they are about to.
+    fn is_mended_later(&self, event: &Event) -> bool {
+        let Some(of) = self.weighs_zeros(event.op) else { return false };
+        let made = nans(event.outputs);
+        // Rules put the derivative first, except in sums of products, whose operands have fixed places.
+        let is_either =
+            of.strong_zeros || (event.op.as_pointwise().is_none() && of.op.facts.linearity == Linearity::Product);
+        let is_derivative = |at: usize| at == 0 || is_either || !applies_slope(event.op, 0);
+        let Some(left) = (made > 0).then(|| nans_if_mended(event, is_derivative)).flatten() else { return false };
+        if left < made && !of.strong_zeros {
+            let derivative = if matches!(of.pass, Pass::Tangent) { "tangent" } else { "gradient" };
+            self.advice.get_or_init(|| {
+                format!(
+                    "In the {} pass, a {derivative} of zero met a slope of {:?}, at {}, that is not finite, and became \
+                     NaN. With strong zeros it stays zero: use `with_strong_zeros`, or the tape's option `strong_zeros`",
+                    of.pass.name(),
+                    of.op,
+                    event.line
+                )
+            });
+        }
+        of.strong_zeros && left == 0
     }
 
     fn blame<'a>(&self, mut message: String, operands: impl Iterator<Item = (String, &'a Tensor)>) {
@@ -104,7 +144,7 @@ impl Inspector {
 
 impl Observer for Inspector {
     fn needs_input(&self, op: &'static Op, _: &[Input], _: usize) -> bool {
-        !self.ignores(op)
+        !self.ignores(op) || self.weighs_zeros(op).is_some()
     }
 
     fn starting(&self, op: &'static Op, inputs: &[Input]) {
@@ -115,7 +155,7 @@ impl Observer for Inspector {
 
     fn observe(&self, event: &Event) -> Result<()> {
         let Event { op, inputs, line, .. } = *event;
-        if self.ignores(op) {
+        if self.is_mended_later(event) || self.ignores(op) {
             return Ok(());
         }
         let before = self.variables_before.take();
@@ -127,7 +167,7 @@ impl Observer for Inspector {
                 let made = format!("made {found} of {}", result.spec());
                 let what = match Differentiated::resumed() {
                     None => format!("{op:?} {made}, in the forward pass, at {line}"),
-                    Some(Differentiated { op: of, pass }) => {
+                    Some(Differentiated { op: of, pass, .. }) => {
                         let pass = pass.name();
                         format!("{of:?} {made}, by a {op:?} in the {pass} pass; it was called at {line}")
                     }
@@ -140,9 +180,13 @@ impl Observer for Inspector {
     }
 
     fn fork(&self) -> Option<Fork> {
-        let fault = self.fault.clone();
+        let (fault, advice) = (self.fault.clone(), self.advice.clone());
         Some(Box::new(move || {
-            Box::new(Registration::new(Role::Checker, |_| Self { fault: fault.clone(), ..Self::default() }))
+            Box::new(Registration::new(Role::Checker, |_| Self {
+                fault: fault.clone(),
+                advice: advice.clone(),
+                ..Self::default()
+            }))
         }))
     }
 
@@ -171,14 +215,6 @@ fn is_variable(tensor: &Tensor) -> bool {
 
 fn variables<'a>(inputs: &'a [Input]) -> impl Iterator<Item = &'a Tensor> {
     inputs.iter().map(|x| &**x).filter(|x| is_variable(x))
-}
-
-/// A traced tensor has no values to look at.
-pub(super) fn values(tensor: &Tensor) -> Option<Tensor> {
-    match owner(tensor) {
-        Some(backend) => backend.inspect(tensor.opaque_contents().as_ref().unwrap_or(tensor)),
-        None => Some(tensor.fetched().ok()?.into_owned()),
-    }
 }
 
 fn non_finite(tensor: &Tensor) -> Option<NonFinite> {

@@ -17,6 +17,7 @@ mod profiler;
 mod recompute;
 mod slots;
 pub(crate) mod sources;
+mod strong_zeros;
 mod targets;
 
 pub(crate) use composite::{Demand, Derivatives, Pull};
@@ -32,4 +33,5 @@ pub use par_map::par_map;
 pub use profiler::{Profile, ProfileRow, Profiler};
 pub use recompute::recompute;
 pub use sources::{OrNone, OrZeros, Sources};
+pub use strong_zeros::with_strong_zeros;
 pub use targets::{Seeded, Targets};

@@ -180,7 +180,7 @@ impl Observer for Timer {
     fn observe(&self, event: &Event) -> Result<()> {
         let timed = self.running.take().filter(|running| running.0 == event.op).map(|(_, at)| (at, at.elapsed()));
         let row @ (op, pass) = match Stage::current().rule {
-            Some(Differentiated { op, pass }) => (op.name(), pass.name()),
+            Some(Differentiated { op, pass, .. }) => (op.name(), pass.name()),
             None => (event.op.name(), "forward"),
         };
         let profile = &mut *self.profile.lock().unwrap_or_else(PoisonError::into_inner);

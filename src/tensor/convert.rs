@@ -1,6 +1,7 @@
 //! Values into and out of tensors.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::sync::Arc;
 
 use ndarray::{Array, ArrayD, ArrayView, ArrayViewD, Axis, Dimension, IxDyn, ShapeBuilder};
@@ -10,6 +11,19 @@ use super::memory::out_of_memory;
 use super::storage::{Address, Buffer, Release, Storage};
 use super::{DType, Element, Spec, Tensor};
 use crate::error::{OrPanic, Result, ensure};
+
+thread_local! {
+    static READS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// How often values have left tensors as Rust numbers, on this thread.
+pub(crate) fn read_count() -> u64 {
+    READS.get()
+}
+
+fn count_read() {
+    READS.set(READS.get().wrapping_add(1));
+}
 
 /// A scalar, or arrays of scalars nested to any depth: what [`Tensor::new`] takes.
 pub trait Nested: Flatten {}
@@ -141,6 +155,7 @@ impl Tensor {
     fn fetched_as<T: Element>(&self) -> Result<Cow<'_, Self>> {
         let (spec, wanted) = (self.spec(), T::DTYPE);
         ensure!(spec.dtype() == wanted, "cannot read {spec} as {wanted}: ask for {}, or `cast` first", spec.dtype());
+        count_read();
         self.fetched()
     }
 
@@ -176,6 +191,7 @@ impl Tensor {
 
     /// The elements with no copy, if the tensor is contiguous, in main memory, and of dtype `T`.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+        count_read();
         (self.dtype() == T::DTYPE && !self.is_opaque() && self.is_contiguous()).then(|| self.values())
     }
 
@@ -190,6 +206,7 @@ impl Tensor {
 
     /// An ndarray view with no copy, if the tensor is in main memory and of dtype `T`.
     pub fn as_array<T: Element>(&self) -> Option<ArrayViewD<'_, T>> {
+        count_read();
         if self.dtype() != T::DTYPE || self.is_opaque() {
             return None;
         }

@@ -14,6 +14,7 @@ use std::any::Any;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use convert::Nested;
+pub(crate) use convert::read_count;
 pub(crate) use dtype::{Convert, with_element};
 pub use dtype::{DType, Element};
 use layout::Strides;

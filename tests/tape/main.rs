@@ -11,8 +11,10 @@ mod inspect;
 mod missing;
 mod numerics;
 mod par_map;
+mod reading_rules;
 mod recompute;
 mod recording;
+mod strong_zeros;
 mod validation;
 
 use gradtape::prelude::*;

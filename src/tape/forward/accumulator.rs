@@ -15,7 +15,7 @@ use super::rules::Step;
 use super::sums;
 use super::table::{Table, Tangent, Use, Value};
 use super::{Tangents, pair_with_tangents};
-use crate::eager::context::Stage;
+use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Role};
 use crate::eager::{Input, Op, Paused};
 use crate::error::{Error, OrPanic, Result, ensure, error};
@@ -23,6 +23,7 @@ use crate::gradients::{Flag, GradientRegistry, Level, Rule};
 use crate::state::variable::READ_VARIABLE;
 use crate::tape::Sources;
 use crate::tape::sources::{Source, Unconnected};
+use crate::tape::strong_zeros::Mending;
 use crate::tensor::{Header, Tensor, TensorId, thread_number};
 
 /// Computes Jacobian-vector products as the ops on this thread run, from when it is made until it is dropped.
@@ -58,11 +59,14 @@ pub(super) struct Accumulator {
     given: RefCell<HashSet<TensorId>>,
     steps: Cell<u64>,
     pub(super) epoch: u64,
+    strong_zeros: bool,
     registry: Arc<GradientRegistry>,
 }
 
 impl ForwardAccumulator {
     /// Starts, with nothing watched. Unlike a tape, it does not watch trainable variables by itself.
+    ///
+    /// Made within [`with_strong_zeros`](crate::with_strong_zeros), it has them for as long as it lives.
     pub fn new() -> Self {
         Self(Registration::new(Role::Accumulator, |epoch| Accumulator {
             table: RefCell::default(),
@@ -70,6 +74,7 @@ impl ForwardAccumulator {
             given: RefCell::default(),
             steps: Cell::new(0),
             epoch,
+            strong_zeros: Modes::current().strong_zeros,
             registry: GradientRegistry::global(),
         }))
     }
@@ -230,8 +235,11 @@ impl Accumulator {
         let (&Event { op, attrs, line, .. }, guards) = (event, Audience::with_guards());
         let results = {
             let _newer = observers::hide(|other| other.role == Role::Accumulator && other.epoch > self.epoch);
+            let _modes = self.strong_zeros.then(|| Modes::current().with_strong_zeros(true).enter());
             let _differentiating = Stage::of_rule(op, Pass::Tangent, line).enter();
             let rule = |event: &Event, tangents: &[Option<Tensor>]| {
+                let mending = Mending::if_strong();
+                mending.iter().for_each(|mending| mending.follow(tangents.iter().flatten()));
                 Step { event, tangents, registry: &self.registry }.output_tangents()
             };
             if guards.is_none() && sums::updates_in_place(op) {

@@ -6,6 +6,7 @@ use crate::eager::facts::{Linearity, TangentRule};
 use crate::eager::observers::Event;
 use crate::eager::{Forward, Input, execute};
 use crate::error::{Result, error};
+use crate::gradients::reading::{Reads, Rerun};
 use crate::gradients::{Addition, Backward, ContributionList, Edge, GradientRegistry, Held, Rule, Upstream};
 use crate::tensor::Tensor;
 
@@ -124,7 +125,11 @@ fn symmetric(step: &Step) -> OutputTangents {
 
 fn by_own_rule(step: &Step, rule: TangentRule) -> OutputTangents {
     let Event { inputs, attrs, outputs, .. } = *step.event;
-    let tangents = rule(&Forward { inputs, tangents: step.tangents, outputs, attrs })?;
+    let reads = Reads::start();
+    let mut tangents = rule(&Forward { inputs, tangents: step.tangents, outputs, attrs })?;
+    if reads.may_matter() {
+        rerun_of(step, rule).protect(&mut tangents)?;
+    }
     if !tangents.is_empty() && tangents.len() != outputs.len() {
         return Err(error!(Internal, "it returned {} tangents for {} outputs", tangents.len(), outputs.len()));
     }
@@ -134,6 +139,20 @@ fn by_own_rule(step: &Step, rule: TangentRule) -> OutputTangents {
         }
     }
     Ok(tangents)
+}
+
+fn rerun_of(step: &Step, rule: TangentRule) -> Rerun {
+    let (tangents, attrs) = (step.tangents.to_vec(), step.event.attrs.clone());
+    let saved: Vec<_> = step.inputs().chain(step.event.outputs).cloned().collect();
+    Rerun::new(step.event.op, tangents.iter().flatten().cloned().collect(), saved.clone(), move |other| {
+        let (inputs, outputs) = saved.split_at(tangents.len());
+        rule(&Forward {
+            inputs: &inputs.iter().map(|x| other(x).into()).collect::<Vec<_>>(),
+            tangents: &tangents.iter().map(|tangent| tangent.as_ref().map(other)).collect::<Vec<_>>(),
+            outputs: &outputs.iter().map(other).collect::<Vec<_>>(),
+            attrs: &attrs,
+        })
+    })
 }
 
 /// Linear in all its float inputs together. A part that has no tangent is a view of one zero.

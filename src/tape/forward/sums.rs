@@ -3,19 +3,18 @@
 use std::cell::RefCell;
 
 use super::table::{Table, Value};
+use crate::eager::facts::Linearity;
 use crate::eager::observers::Event;
 use crate::eager::{Input, Op, execute};
 use crate::error::Result;
-use crate::ops::indexing::{SCATTER_ADD, TAKE_ADD};
-use crate::ops::slicing::{SLICE_ADD, SLICE_ASSIGN};
-use crate::ops::views::{BROADCAST_TO, CONTIGUOUS, FLIP, PERMUTE, RESHAPE};
+use crate::ops::slicing::SLICE_ASSIGN;
 use crate::tensor::Tensor;
 
 type Rule<'a> = &'a dyn Fn(&Event, &[Option<Tensor>]) -> Result<Vec<Option<Tensor>>>;
 
 /// Whether the op is linear, and changes only a part of its first input.
 pub(super) fn updates_in_place(op: &Op) -> bool {
-    [&SLICE_ADD, &SLICE_ASSIGN, &TAKE_ADD, &SCATTER_ADD].contains(&op)
+    op.facts.linearity == Linearity::AddsToFirst || *op == SLICE_ASSIGN
 }
 
 /// The tangent of such an op, which reads no value of that input. If the input ends here, its tangent is written over.
@@ -23,6 +22,9 @@ pub(super) fn updated(table: &RefCell<Table>, event: &Event, tangents: &mut [Opt
     let is_reused = matches!(&event.inputs[0], Input::Owned(first) if first.clone_count() == 1);
     if is_reused {
         table.borrow_mut().remove(&event.inputs[0]);
+    }
+    if event.op.facts.linearity == Linearity::AddsToFirst && tangents[1..].iter().all(Option::is_none) {
+        return Ok(Value { is_reused: true, ..Value::new(tangents[0].take().expect("an input has a tangent")) });
     }
     let inputs = event.inputs.iter().zip(tangents).map(|(input, tangent)| match tangent.take() {
         Some(tangent) => tangent.into(),
@@ -35,9 +37,11 @@ pub(super) fn updated(table: &RefCell<Table>, event: &Event, tangents: &mut [Opt
 
 /// Whether the op may be a link in a running sum of half floats.
 pub(super) fn works_in_f32(table: &RefCell<Table>, event: &Event) -> bool {
-    let is_view = || [&RESHAPE, &PERMUTE, &BROADCAST_TO, &FLIP, &CONTIGUOUS].contains(&event.op);
-    event.outputs.iter().any(|y| y.dtype() != y.dtype().widened())
-        && (event.op.as_pointwise().is_some() || (is_view() && table.borrow().unrounded(&event.inputs[0]).is_some()))
+    let ([output], facts) = (event.outputs, &event.op.facts) else { return false };
+    let passes_on = |x: &Tensor| x.numel() == output.numel() && table.borrow().unrounded(x).is_some();
+    let is_view = facts.view.is_the_rule() && facts.linearity == Linearity::Joint;
+    output.dtype() != output.dtype().widened()
+        && (event.op.as_pointwise().is_some() || (is_view && passes_on(&event.inputs[0])))
 }
 
 /// Runs `rule` as if the op had been on f32, and keeps what it gives beside the rounded tangent.

@@ -1,8 +1,11 @@
 //! Forward mode from reverse mode. A gradient function is linear in the gradient that it is given, `u ↦ Jᵀu`, so
 //! differentiating it by `u` gives `t ↦ Jt`, whatever `u` is.
 
+use crate::eager::backend::values;
 use crate::error::{Error, Result, error};
-use crate::tape::guard;
+use crate::gradients::own::CUSTOM_GRADIENT;
+use crate::ops::unary::{CEIL, FLOOR, ROUND, SIGN};
+use crate::tape::graph::Kind;
 use crate::tape::slots::Standing;
 use crate::tape::{GradientTape, OrNone, Seeded};
 use crate::tensor::Tensor;
@@ -30,11 +33,11 @@ impl Transpose {
             match transpose.standing(image) {
                 Some(Standing::Tracked) => {}
                 Some(Standing::PastCut) => return Err(not_linear()),
-                _ if guard::values(image).is_none_or(|it| it.to_f64s().iter().all(|&value| value == 0.0)) => {}
+                _ if values(image).is_none_or(|it| it.to_f64s().iter().all(|&value| value == 0.0)) => {}
                 _ => return Err(cannot_transpose("does not compute its result from the upstream gradient by ops")),
             }
         }
-        Ok(transpose)
+        if transpose.has_steps() { Err(not_linear()) } else { Ok(transpose) }
     }
 
     /// Takes a tensor like each of the function's results, and gives one like each of its arguments. `None` is zero.
@@ -50,6 +53,32 @@ impl Transpose {
     /// Makes each further [`apply`](Self::apply) cheaper, by no longer checking that the function is linear.
     pub(crate) fn trust(&self) {
         self.tape.stop();
+    }
+
+    /// Whether a result depends on the probes through something whose derivative is zero, such as rounding or a
+    /// comparison. The derivative of the function would not show it.
+    fn has_steps(&self) -> bool {
+        let graph = self.tape.graph().borrow();
+        let mut reached = vec![false; graph.slots.len()];
+        let images = self.images.iter().flatten().filter_map(|image| graph.slots.find(image.header()));
+        images.for_each(|(slot, _)| reached[slot as usize] = true);
+        for record in graph.records.iter().rev() {
+            if !record.is_on_the_way(&reached) {
+                continue;
+            }
+            if matches!(record.kind, Kind::Op(op) if [&SIGN, &FLOOR, &CEIL, &ROUND].contains(&op)) {
+                return true;
+            }
+            for input in record.inputs() {
+                match graph.slots.find(input.held.header()) {
+                    Some((slot, Standing::Tracked)) => reached[slot as usize] = true,
+                    // A `custom_gradient` takes its own results through a cut.
+                    Some((_, Standing::PastCut)) if record.kind != Kind::Op(&CUSTOM_GRADIENT) => return true,
+                    _ => {}
+                }
+            }
+        }
+        false
     }
 
     fn standing(&self, tensor: &Tensor) -> Option<Standing> {
