@@ -81,6 +81,8 @@ mod manual {
     struct Debugging;
     #[doc = include_str!("../docs/functions.md")]
     struct Functions;
+    #[doc = include_str!("../docs/programs.md")]
+    struct Programs;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
 }

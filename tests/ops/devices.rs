@@ -2,6 +2,7 @@
 
 use gradtape::device::{Device, MetaDevice, ReplicaGroup};
 use gradtape::prelude::*;
+use gradtape::testing::ProgramDevice;
 
 use crate::results::{assert_close, floats, results, weights};
 use crate::table::{Case, Round, for_each_case};
@@ -41,4 +42,9 @@ fn a_parallel_device_agrees_with_main_memory() {
 fn a_meta_device_needs_no_values() {
     let device = Device::register("META:0", MetaDevice::new()).unwrap();
     on_each_row(&device, |got, want| assert!(got.iter().map(Tensor::spec).eq(want.iter().map(Tensor::spec))));
+}
+
+#[test]
+fn a_device_that_takes_only_programs_agrees_with_main_memory() {
+    on_each_row(&ProgramDevice::new().register(), |got, want| assert_close(got, want, 1e-9));
 }

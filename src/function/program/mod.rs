@@ -55,7 +55,7 @@ impl Programs {
     fn compile(&self, graph: &Graph, device: &Device) -> Result<Graph> {
         let _unseen = (observers::mute(), Scope::enter(None), Stage::FORWARD.enter());
         let (target, mut is_new) = (Target::for_graphs(device), false);
-        let pieces = split::split(&target.decomposed(graph)?, &target, &mut |cut| {
+        let mut pieces = split::split(&target.decomposed(graph)?, &target, &mut |cut| {
             let piece = Piece::new(cut, &target, device)?;
             is_new |= piece.is_new();
             Ok(piece.into_attrs())
@@ -63,7 +63,14 @@ impl Programs {
         if let Some(line) = self.line.get().copied().flatten().filter(|_| is_new) {
             device.note_compilation(line);
         }
-        Ok(pieces)
+        // A result that tracing could work out, such as a gradient of zeros, belongs on the device like any other.
+        let mut outputs = pieces.outputs.clone();
+        for output in &mut outputs {
+            if let Some(constant) = pieces.as_constant(*output).filter(|constant| !constant.is_opaque()) {
+                *output = pieces.constant(&device.import(constant)?);
+            }
+        }
+        Ok(pieces.returning(outputs))
     }
 }
 

@@ -98,6 +98,13 @@ program(%0: f32[2], %1: f32[2]) {
 }
 
 #[test]
+fn a_result_that_is_a_constant_is_on_the_device_too() {
+    let x = Tensor::new([1.0, 2.0]).to_device(&device().1);
+    let zeros = function(|[x]| x.zeros_like()).call([&x]).unwrap();
+    assert_eq!((zeros + &x).to_vec::<f64>(), [1.0, 2.0]);
+}
+
+#[test]
 fn draws_are_those_of_the_cpu_wherever_the_generator_is() {
     let draw = |rng: &Rng, x: &Tensor| {
         let dropped = x.dropout(0.5, rng);
