@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Index;
 
 use super::invalid;
+use crate::device::Device;
 use crate::function::Tensors;
 use crate::{DType, Result, Tensor, no_grad};
 
@@ -49,7 +50,7 @@ impl Loss {
     }
 
     pub(super) fn to_metrics(&self) -> Metrics {
-        let loss = (LOSS.to_owned(), self.value.cast(DType::F64).item());
+        let loss = (LOSS.to_owned(), self.value.to_device(&Device::cpu(0)).cast(DType::F64).item());
         Metrics(
             [loss].into_iter().chain(self.metrics.iter().map(|(name, value)| (name.clone(), value.item()))).collect(),
         )
