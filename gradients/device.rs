@@ -3,12 +3,16 @@ use crate::device::collectives::{ALL_GATHER, ALL_REDUCE, BROADCAST};
 use crate::device::parallel::{PACK, UNPACK};
 use crate::device::placement::TO_DEVICE;
 use crate::device::{Device, ReplicaGroup};
+use crate::eager::context::Modes;
 use crate::tensor::Tensor;
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&TO_DEVICE, Saves::NOTHING, |b| {
         let (from, to) = (Device::in_attrs(b.attrs(), "from")?, Device::in_attrs(b.attrs(), "to")?);
         let mut g = b.take_upstream();
+        if Modes::current().per_replica && (to.components().is_some() || from.components().is_some()) {
+            return Ok([g]);
+        }
         // A parallel device repeats what is copied in, and what is copied out is the mean of its equal components.
         if to.components().is_some() {
             g = to.unpack(&g)?.iter().map(|part| part.to_device(&Device::cpu(0))).sum();

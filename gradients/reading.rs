@@ -181,7 +181,7 @@ fn is_explained(outcome: &Outcome, index: usize) -> bool {
         gap = gap.max((moved - replayed).abs());
     }
     // A loop that ends a step sooner or later differs by its own tolerance.
-    let share = if outcome.is_same_length { rounding.sqrt().min(1e-3) } else { rounding.sqrt().max(1e-3) };
+    let share = if outcome.is_same_length { rounding.sqrt().min(1e-3) } else { rounding.sqrt().clamp(1e-3, 2e-2) };
     let noise = if rounding < 1e-6 { 16.0 * rounding } else { rounding };
     gap <= share * change + noise * size
 }

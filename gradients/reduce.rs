@@ -27,8 +27,9 @@ pub(super) fn register(rules: &mut Rules) {
 /// `g` in equal shares for the chosen elements of a reduction's input.
 pub(super) fn shared_among(b: &Backward, chosen: &Tensor, g: &Tensor) -> Tensor {
     let ties = chosen.sum(Keep(b.attrs().ints("axes"))).cast(g.dtype().widened());
-    // A NaN is equal to nothing, and then 0 / 0 passes it on.
-    let [share, rest] = [g.widened() / &ties, 0.0 / ties].map(|it| it.into_dtype(g.dtype()));
+    // A NaN is equal to nothing, and then a share among none passes it on, unless `g` is a strong zero.
+    let share = g.widened() / &ties;
+    let [rest, share] = [ties.eq(0.0).select(&share, 0.0) * 0.0, share].map(|it| it.into_dtype(g.dtype()));
     chosen.select(share, rest)
 }
 

@@ -9,8 +9,8 @@ use super::own::CUSTOM_GRADIENT;
 use crate::eager::observers::{self, Event, Observer, Registration, Role};
 use crate::eager::{Input, Op, execute};
 use crate::error::Result;
-use crate::state::Variable;
 use crate::state::variable::READ_VARIABLE;
+use crate::state::{Rollback, Variable};
 use crate::tensor::{Tensor, TensorId};
 
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Option<Tensor>>>;
@@ -75,24 +75,18 @@ impl Observer for Shadow {
 
 /// Puts back the variables that ops change while it listens.
 #[derive(Default)]
-struct Undo(RefCell<HashMap<TensorId, (Variable, Tensor)>>);
+struct Undo(RefCell<HashMap<TensorId, Rollback>>);
 
 impl Observer for Undo {
     fn starting(&self, op: &'static Op, inputs: &[Input]) {
         if op.is_stateful() && *op != READ_VARIABLE {
             for variable in inputs.iter().filter_map(|x| Variable::from_handle(x)) {
-                self.0.borrow_mut().entry(variable.id()).or_insert_with(|| (variable.clone(), variable.cell().get()));
+                self.0.borrow_mut().entry(variable.id()).or_insert_with(|| Rollback::new([&variable]));
             }
         }
     }
 
     fn observe(&self, _: &Event) -> Result<()> {
         Ok(())
-    }
-}
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        self.0.take().into_values().for_each(|(variable, value)| *variable.cell().lock() = value);
     }
 }

@@ -64,7 +64,7 @@ pub use ops::resize::Interpolation;
 pub use ops::{AttentionOptions, ConvOptions, MaybeOperand};
 pub use ops::{Axes, Ints, Keep, Operand, Scalar};
 pub use ops::{Step, Subscripts};
-pub use state::{Module, Rng, State, Variable};
+pub use state::{Module, Rng, Rollback, State, Variable};
 pub use tape::{ForwardAccumulator, NumericsGuard, Outputs, Tangents, custom_gradient};
 pub use tape::{GradientTape, Gradients, OrNone, OrZeros, Seeded, Sources, TapeOptions, Targets};
 pub use tape::{Profile, ProfileRow, Profiler, TapeRecord, TapeTensor, par_map, recompute, with_strong_zeros};

@@ -3,6 +3,7 @@
 use super::arguments::{Arguments, Evaluation};
 use super::products::{Recording, shaped_like};
 use crate::eager::Op;
+use crate::eager::context::Stage;
 use crate::eager::observers::Audience;
 use crate::error::Result;
 use crate::function::for_each_unit;
@@ -34,7 +35,8 @@ pub fn jacobian<A: Arguments, R: Evaluation<Output = Tensor>>(
     recording.tape.stop();
     // A gradient function that is not linear has no transpose, but reverse mode can still use it.
     let is_tall = value.numel() > recording.watched.iter().map(Tensor::numel).sum() && value.dtype().is_float();
-    let blocks = match is_tall.then(|| by_columns(&recording, &value)) {
+    // On a parallel device the two differ: forward mode keeps the replicas apart, and reverse mode adds them up.
+    let blocks = match (is_tall && value.device().components().is_none()).then(|| by_columns(&recording, &value)) {
         Some(Ok(blocks)) => blocks,
         _ => by_rows(&recording, &value)?,
     };
@@ -106,10 +108,13 @@ fn stacked(
     results: &[Tensor],
     pass: &dyn Fn(&Tensor) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
+    let _in_place = Stage::current().following_inputs().enter();
     // A gradient function of the user's, which a branch or a loop may hold, may read values, and so cannot be traced.
     // A guard must see each pass to blame it.
     let is_all_ours = |op: &Op| op.is_built_in() && (op.facts.crossing.is_some() || !op.holds_rust_values());
-    if like.numel() > 2 && recording.tape.holds_only(is_all_ours) && Audience::with_checkers().is_none() {
+    // A trace would not know that its argument is on a parallel device, whose copies have gradients of their own.
+    let is_worth_it = like.numel() > 2 && like.device().components().is_none();
+    if is_worth_it && recording.tape.holds_only(is_all_ours) && Audience::with_checkers().is_none() {
         return for_each_unit(like, &mut |unit| pass(&unit[0]));
     }
     let passes = (0..like.numel()).map(|index| pass(&unit(like, index)?)).collect::<Result<Vec<_>>>()?;

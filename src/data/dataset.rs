@@ -99,7 +99,7 @@ impl<const N: usize> TensorDataset<N> {
             return Err(Error::new(Code::OutOfRange, format!("there is no example {index} among {}", self.len)));
         }
         let indices = Tensor::from_vec(indices.iter().map(|&index| index as i64).collect(), shape)?;
-        Ok(self.tensors.each_ref().map(|tensor| tensor.take(&indices, 0)))
+        Ok(self.tensors.each_ref().map(|tensor| tensor.take(indices.to_device(&tensor.device()), 0)))
     }
 }
 

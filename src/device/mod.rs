@@ -46,6 +46,8 @@ pub use plug_in::register_kernel;
 pub use program::{Instruction, Operation, Program, Register};
 pub use registry::Device;
 
+pub use crate::ops::shard::{Shard, Tally};
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(all(doctest, feature = "train"))]

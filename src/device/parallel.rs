@@ -199,3 +199,12 @@ pub(crate) fn components_of(tensor: &Tensor) -> Vec<Tensor> {
     let packed = tensor.device().components().and_then(|_| buffer_of::<Vec<Tensor>>(tensor).ok());
     packed.cloned().unwrap_or_else(|| vec![tensor.clone()])
 }
+
+/// The values of a parallel tensor of which some components can no longer be read, if the others agree.
+pub(super) fn surviving(tensor: &Tensor) -> Option<Tensor> {
+    let components = components_of(tensor);
+    let read = |component: &Tensor| Some(component.fetched().ok()?.row_major().ok()?.into_owned());
+    let alive: Vec<_> = components.iter().filter_map(read).collect();
+    let first = alive.first().filter(|_| alive.len() < components.len())?;
+    alive.iter().all(|other| other.as_bytes() == first.as_bytes()).then(|| first.clone())
+}

@@ -6,6 +6,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::Device;
+use super::parallel::surviving;
 use crate::eager::backend::{Backend, owner};
 use crate::eager::facts::{AxisMap, Crossing};
 use crate::eager::{AttrType, Attrs, Call, Line, Op, Scope, attrs, define_ops, execute};
@@ -87,12 +88,17 @@ impl Device {
 
     /// Moves every variable of a model, an optimizer or a generator here. Their clones move with them.
     ///
+    /// If a component of a parallel device has failed, they take the values of the others.
+    ///
     /// # Errors
     /// If a copy fails. Then none has moved.
     pub fn place(&self, module: &(impl Module + ?Sized)) -> Result<()> {
         let variables = module.named_variables();
         let copy = |(name, variable): &(String, Variable)| {
-            self.import(&variable.cell().get()).map_err(|error| error.context(format_args!("`{name}`")))
+            let value = variable.cell().get();
+            self.import(&value)
+                .or_else(|error| self.import(&surviving(&value).ok_or(error)?))
+                .map_err(|error| error.context(format_args!("`{name}`")))
         };
         let values = variables.iter().map(copy).collect::<Result<Vec<_>>>()?;
         variables.iter().zip(values).for_each(|((_, variable), value)| *variable.cell().lock() = value);

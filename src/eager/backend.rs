@@ -28,6 +28,11 @@ pub(crate) trait Backend: Any + Send + Sync {
     #[track_caller]
     fn fetch(&self, tensor: &Tensor) -> Result<Tensor>;
 
+    /// Whether it writes ops down, and does not run them.
+    fn is_tracer(&self) -> bool {
+        false
+    }
+
     /// For a tracer, the device that one of its tensors will be on, if it is known not to be in main memory.
     fn destination(&self, _tensor: &Tensor) -> Option<Arc<dyn Backend>> {
         None

@@ -49,7 +49,7 @@ thread_local! {
             in_scope: Cell::new(false),
             stage: Cell::new(Stage::FORWARD),
             resumed: Cell::new(None),
-            modes: Cell::new(Modes { strong_zeros: false }),
+            modes: Cell::new(Modes { strong_zeros: false, per_replica: false }),
             kernel: Cell::new(0),
         }
     };
@@ -87,6 +87,13 @@ pub(crate) struct Stage {
 impl Stage {
     /// The user's own code.
     pub(crate) const FORWARD: Self = Self { line: None, rule: None, follows_inputs: false };
+
+    /// The user's own ops, run again within a backward pass.
+    pub(crate) const REPLAY: Self = Self::FORWARD.following_inputs();
+
+    pub(crate) const fn following_inputs(self) -> Self {
+        Self { follows_inputs: true, ..self }
+    }
 
     /// The rule for a derivative of the op that was called at `line`.
     #[inline]
@@ -135,6 +142,8 @@ impl Differentiated {
 pub(crate) struct Modes {
     /// Whether a derivative that is exactly zero stays so, whatever slope it meets.
     pub(crate) strong_zeros: bool,
+    /// Whether each component of a parallel device keeps its own gradient for what was copied to it, as a process would.
+    pub(crate) per_replica: bool,
 }
 
 impl Modes {
@@ -153,9 +162,10 @@ impl Modes {
         self
     }
 
-    /// Enters the modes of a forward pass again, within a derivative's pass, which keeps its own way with zeros.
+    /// Enters the modes of a forward pass again, within a derivative's pass, which keeps those that concern derivatives.
     pub(crate) fn resume(self) -> Restore<Self> {
-        self.with_strong_zeros(Self::current().strong_zeros).enter()
+        Self { per_replica: Self::current().per_replica, ..self.with_strong_zeros(Self::current().strong_zeros) }
+            .enter()
     }
 }
 

@@ -36,6 +36,11 @@ impl Scope {
         }
     }
 
+    /// Whether this thread's ops are being written down rather than run.
+    pub(crate) fn is_tracing() -> bool {
+        Self::current().is_some_and(|backend| backend.is_tracer())
+    }
+
     pub(crate) fn current() -> Option<Arc<dyn Backend>> {
         Self::is_active().then(|| CONTEXT.with(|context| context.scopes.borrow().last()?.1.clone())).flatten()
     }

@@ -1,5 +1,6 @@
 //! A finished graph, and the choice of how to run it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use hashbrown::HashSet;
@@ -14,7 +15,7 @@ use super::tracer::{self, Body, Captures, Frozen, lineage};
 use super::{inference, passes};
 use crate::device::Device;
 use crate::eager::backend::owner;
-use crate::eager::context::Stage;
+use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience};
 use crate::eager::{Line, Op, Scope};
 use crate::error::{Result, error};
@@ -229,6 +230,21 @@ impl Function {
             Some(plan) => plan.fused()?.run_kernels(arguments),
             None => self.run(arguments),
         })
+    }
+
+    /// Whether this call is on a parallel device, and may take a gradient by a tensor that is not. That gradient is a
+    /// sum over the components, which the graph does not hold, since the copy is made only when it runs.
+    pub(super) fn may_miss_sum_over_replicas(&self, arguments: &[&Tensor], variables: &[Variable]) -> bool {
+        let is_parallel = |backend| Device::of_backend(backend).is_some_and(|device| device.components().is_some());
+        let is_there = |tensor: &Tensor| owner(tensor).is_some_and(is_parallel);
+        let mut given = arguments.iter().copied().chain(&self.0.residents);
+        if Modes::current().per_replica || !(Scope::current().is_some_and(is_parallel) || given.any(is_there)) {
+            return false;
+        }
+        let watched = variables.iter().map(Variable::handle).filter(|handle| lineage(handle.header()) > 0);
+        let is_source = arguments.iter().copied().chain(watched).any(|x| x.dtype().is_float() && !is_there(x))
+            || self.0.frozen.iter().any(|(captured, _)| captured.watched_epoch.load(Relaxed) > 0);
+        is_source && !Scope::is_tracing() && self.graph().nodes.iter().any(|node| node.step_of.is_some())
     }
 
     /// Whether none of its ops moves a tensor to another device.

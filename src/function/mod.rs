@@ -38,9 +38,7 @@ pub(crate) use fusion::stripe_ways;
 pub use graph::{Graph, Node, Value};
 pub use passes::{Pass, register_pass};
 pub use tensors::{Returned, Tensors};
-#[cfg(feature = "train")]
-pub(crate) use traced::Traces;
-pub use traced::{Traced, function};
+pub use traced::{Traced, Traces, function};
 pub(crate) use tracer::is_tracing;
 pub(crate) use vmap::for_each_unit;
 pub use vmap::vmap;

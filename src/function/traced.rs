@@ -99,8 +99,9 @@ where
     }
 }
 
-/// The traces of one closure, which its owner passes to each call.
-pub(crate) struct Traces<T>(Cache<Signature, Arc<Entry<T>>>);
+/// The traces of one closure, for an owner that cannot keep the closure itself, or that knows the number of its
+/// arguments only at run time. Otherwise use [`function`].
+pub struct Traces<T>(Cache<Signature, Arc<Entry<T>>>);
 
 struct Entry<T> {
     /// It returns the tensors of the skeleton, and then a flag for each of `flagged`.
@@ -108,9 +109,17 @@ struct Entry<T> {
     skeleton: Skeleton<T>,
     /// The positions of the gradients that a call may not have.
     flagged: Vec<usize>,
+    /// Those that the closure used, even if the graph does not.
+    variables: Vec<Variable>,
 }
 
 type Closure<'a, T> = &'a dyn Fn(&[Tensor]) -> Result<T>;
+
+impl<T> fmt::Debug for Traces<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Traces").finish_non_exhaustive()
+    }
+}
 
 impl<T> Default for Traces<T> {
     fn default() -> Self {
@@ -119,9 +128,16 @@ impl<T> Default for Traces<T> {
 }
 
 impl<T: Tensors> Traces<T> {
+    /// As [`Traced::call`]. Every call must pass a closure that does the same, since it runs only to be traced.
+    ///
+    /// # Errors
+    /// As for that.
     #[track_caller]
-    pub(crate) fn call(&self, arguments: &[&Tensor], body: Closure<T>) -> Result<T> {
-        let Entry { function, skeleton, flagged } = &*self.get(arguments, body)?;
+    pub fn call(&self, arguments: &[&Tensor], body: &dyn Fn(&[Tensor]) -> Result<T>) -> Result<T> {
+        let Entry { function, skeleton, flagged, variables } = &*self.get(arguments, body)?;
+        if function.may_miss_sum_over_replicas(arguments, variables) {
+            return body(&arguments.iter().copied().cloned().collect::<Vec<_>>());
+        }
         let mut results = function.run(arguments.iter().copied().cloned().collect())?;
         apply_flags(&mut results, flagged, is_tracing())?;
         Ok(skeleton.fill(&mut results.into_iter()))
@@ -169,7 +185,7 @@ impl<T: Tensors> Traces<T> {
         captured.sort_unstable();
         let trainable = variables.iter().map(|it| (it.clone(), it.is_trainable())).collect();
         let signature = Signature { specs, firsts, captured, same, trainable, modes: Modes::current() };
-        Ok((signature, Entry { function, skeleton, flagged }))
+        Ok((signature, Entry { function, skeleton, flagged, variables }))
     }
 }
 

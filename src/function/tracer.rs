@@ -319,6 +319,10 @@ impl Backend for Tracer {
         }
     }
 
+    fn is_tracer(&self) -> bool {
+        true
+    }
+
     fn destination(&self, tensor: &Tensor) -> Option<Arc<dyn Backend>> {
         tensor.handle::<Remote>()?.value.downcast_ref::<Symbol>()?.destination.clone()
     }

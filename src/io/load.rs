@@ -171,11 +171,18 @@ fn load(
         let lines: String = lines.collect();
         return Err(error!(InvalidArgument, "{subject} not fit the module, so nothing was loaded{lines}"));
     }
+    // A copy to a device may fail, so all are made before any variable changes.
+    let mut placed = Vec::new();
     for (name, variable) in &variables {
         if let Some((_, value)) = plan.values.get(&variable.id()).filter(|(first_name, _)| first_name == name) {
-            variable.assign(value);
+            let value = no_grad(|| value.try_to_device(&variable.device()));
+            placed.push((
+                variable,
+                value.map_err(|error| error.context(format_args!("`{name}`, so nothing was loaded")))?,
+            ));
         }
     }
+    placed.into_iter().for_each(|(variable, value)| variable.assign(value));
     Ok(plan.report)
 }
 

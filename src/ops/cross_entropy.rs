@@ -6,7 +6,7 @@ use super::assertion::assert_none;
 use super::batching::Batched;
 use super::batching::moved;
 use super::decomposing::{filled, widened};
-use super::loss::Reduction;
+use super::reduction::Reduction;
 use super::{Axes, Keep, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};

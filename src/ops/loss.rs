@@ -2,47 +2,22 @@
 
 use super::channels::channels_last;
 use super::cross_entropy::{CROSS_ENTROPY, check_smoothing};
+pub use super::reduction::Reduction;
+use super::shard::{mean_over_labels, reduced};
 use super::{Keep, Operand, or_refuse, same_float};
-use crate::eager::{Attrs, Input, attrs, refuse, run};
+use crate::eager::{Input, attrs, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, layout};
 
-/// How a loss's terms become its result.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Reduction {
-    /// Their mean.
-    #[default]
-    Mean,
-    /// Their sum.
-    Sum,
-    /// The terms themselves.
-    None,
-}
-
 impl Reduction {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Mean => "mean",
-            Self::Sum => "sum",
-            Self::None => "none",
-        }
-    }
-
-    pub(crate) fn of(attrs: &Attrs) -> Result<Self> {
-        let name = attrs.string("reduction");
-        let found = [Self::Mean, Self::Sum, Self::None].into_iter().find(|reduction| reduction.name() == name);
-        found.ok_or_else(|| error!(InvalidArgument, "the reduction must be mean, sum or none, but is {name:?}"))
-    }
-
     #[track_caller]
     fn apply(self, terms: Tensor, dtype: DType) -> Tensor {
-        match self {
+        let loss = match self {
             Self::Mean => terms.mean(..),
             Self::Sum => terms.sum(..),
             Self::None => terms,
-        }
-        .into_dtype(dtype)
+        };
+        reduced(loss.into_dtype(dtype), self)
     }
 }
 
@@ -316,7 +291,7 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
         terms += against_shares(&logits, &counts.unsqueeze(-1).select(weight * (smoothing / classes as f64), 0.0));
     }
     match reduction {
-        Reduction::Mean => (terms.sum(..) / row_weights.sum(..)).into_dtype(dtype),
+        Reduction::Mean => mean_over_labels(terms.sum(..), row_weights.sum(..), target, dtype),
         _ => reduction.apply(terms, dtype),
     }
 }

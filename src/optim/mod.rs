@@ -46,6 +46,7 @@ pub trait Optimizer: Module {
     ///
     /// # Panics
     /// If there are gradients but none is for its parameters, or one is for a variable that was frozen when it was made.
+    /// Also if a device fails; the optimizers here have then changed nothing.
     #[track_caller]
     fn step(&self, gradients: &Gradients);
 

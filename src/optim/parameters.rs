@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::Schedule;
-use crate::{Attrs, DType, Gradients, Module, Op, State, Tensor, TensorId, Variable, no_grad};
+use crate::device::Device;
+use crate::{Attrs, DType, Gradients, Module, Op, Rollback, State, Tensor, TensorId, Variable, no_grad};
 
 /// Settings for some of an optimizer's parameters, in place of its own.
 #[derive(Clone, Copy, Debug, Default)]
@@ -140,6 +141,11 @@ impl Parameters {
             "the gradients are for another model than the optimizer was made for"
         );
         let rate = self.current_rate();
+        // A device may fail between two updates. In main memory, to keep the old values would make each update a copy.
+        let is_main = |device: Device| device == Device::cpu(0);
+        let may_fail = !(is_main(rate.device()) && self.parameters.iter().all(|it| is_main(it.weight.device())));
+        let changed = self.parameters.iter().flat_map(|it| it.state.iter().map(|state| &state.1).chain([&it.weight]));
+        let rollback = may_fail.then(|| Rollback::new(changed));
         for Parameter { name, weight, state, group } in &self.parameters {
             let rate = group.rate_factor.map_or_else(|| rate.clone(), |factor| &rate * factor);
             let attrs = group.weight_decay.into_iter().fold(self.attrs.clone(), |all, it| all.with("weight_decay", it));
@@ -152,6 +158,7 @@ impl Parameters {
             }
         }
         self.steps.assign_add(1);
+        rollback.into_iter().for_each(Rollback::commit);
     }
 }
 

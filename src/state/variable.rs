@@ -172,6 +172,11 @@ impl Variable {
         self.kind() != Kind::Parameter
     }
 
+    /// Whether it is the state of an [`Rng`](crate::Rng): an i64 key, and a count of draws.
+    pub fn is_generator(&self) -> bool {
+        self.kind() == Kind::Generator
+    }
+
     pub(crate) fn kind(&self) -> Kind {
         self.cell().kind
     }

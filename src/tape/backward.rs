@@ -128,7 +128,6 @@ impl<'a> BackwardPass<'a> {
 
     /// Rounds the totals of half floats, once nothing more will be added.
     pub(super) fn round(&mut self) {
-        let _in_place = Stage { follows_inputs: true, ..Stage::current() }.enter();
         for total in self.totals.iter_mut().filter(|total| total.narrow.is_some()) {
             (total.value, total.narrow) = (total.so_far(), None);
         }

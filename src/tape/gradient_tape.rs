@@ -11,7 +11,7 @@ use super::graph::{Graph, Kind};
 use super::slots::Standing;
 use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
-use crate::eager::context::Modes;
+use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{Event, Observer, Registration, Role};
 use crate::eager::{Input, Op, Paused, Scope};
 use crate::error::{Result, ensure};
@@ -223,7 +223,7 @@ impl GradientTape {
         sources: &[Source],
         retain: bool,
     ) -> Result<Vec<Option<Tensor>>> {
-        let registry = &*self.0.observer.registry;
+        let (registry, _in_place) = (&*self.0.observer.registry, Stage::current().following_inputs().enter());
         let mut graph = self.graph().borrow_mut();
         let (mut target_slots, mut seeds) = (Vec::new(), Vec::new());
         for (index, &(target, seed)) in targets.iter().enumerate() {

@@ -9,9 +9,8 @@ use crate::eager::backend::values;
 use crate::eager::context::{Differentiated, Stage};
 use crate::eager::facts::Linearity;
 use crate::eager::observers::{Derivative, Event, Fork, Observer, Pass, Registration, Role};
-use crate::eager::{Attr, Attrs, Input, Op};
+use crate::eager::{Attr, Attrs, Input, Op, Scope};
 use crate::error::{Error, Result, error};
-use crate::function::is_tracing;
 use crate::ops::validate::NonFinite;
 use crate::state::variable::VariableCell;
 use crate::tensor::Tensor;
@@ -39,7 +38,7 @@ impl NumericsGuard {
     /// Starts checking.
     pub fn new() -> Self {
         let inspector = Inspector::default();
-        if is_tracing() {
+        if Scope::is_tracing() {
             let why = "a `NumericsGuard` made within a traced closure sees no values: make it around the call";
             inspector.fault.get_or_init(|| error!(FailedPrecondition, "{why}"));
         }

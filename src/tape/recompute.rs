@@ -3,11 +3,13 @@
 
 use std::cell::RefCell;
 use std::panic::Location;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::{GradientTape, OrNone, Seeded};
+use crate::eager::backend::{Backend, owner};
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
 use crate::eager::{Attrs, Effect, Input, Line, Op, Scope, execute};
@@ -50,7 +52,7 @@ struct Region(Registration<Lister>);
 
 impl Region {
     fn enter(line: Line) -> Option<Self> {
-        let tapes = observers::hide(|observer| observer.role == Role::Tape && !Scope::is_active());
+        let tapes = observers::hide(|observer| observer.role == Role::Tape && !Scope::is_tracing());
         let any_tape = tapes.entries().len() > 0;
         any_tape.then(|| Self(Registration::new(Role::Tape, |_| Lister { tapes, line, listing: RefCell::default() })))
     }
@@ -85,6 +87,8 @@ struct Step {
     attrs: Attrs,
     line: Line,
     inputs: SmallVec<[usize; 3]>,
+    /// The device that it ran on, for an op that has no input to follow.
+    device: Option<Arc<dyn Backend>>,
     outputs: std::ops::Range<usize>,
 }
 
@@ -162,7 +166,8 @@ impl Listing {
         let inputs = event.inputs.iter().map(|input| number(input, &mut self.inputs)).collect();
         let last = event.outputs.iter().fold(0, |_, output| number(output, &mut self.made));
         let outputs = last + 1 - event.outputs.len()..last + 1;
-        self.steps.push(Step { op: event.op, attrs: event.attrs.clone(), line: event.line, inputs, outputs });
+        let device = event.inputs.is_empty().then(|| owner(&event.outputs[0])).flatten();
+        self.steps.push(Step { op: event.op, attrs: event.attrs.clone(), line: event.line, inputs, device, outputs });
     }
 }
 
@@ -207,6 +212,8 @@ impl Program {
                 }
                 None => {
                     let mut inputs: SmallVec<[_; 3]> = inputs.map(Input::Owned).collect();
+                    let device = step.device.clone().filter(|_| !Scope::is_tracing());
+                    let _there = device.map(|device| (Scope::enter(Some(device)), Stage::FORWARD.enter()));
                     execute(step.op, &mut inputs, &step.attrs, step.line)?
                 }
             };
@@ -219,7 +226,7 @@ impl Program {
 impl OwnGradient for Program {
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
         // These are the user's own ops, to be checked and blamed at their own lines.
-        let _plain = (Stage::FORWARD.enter(), self.modes.resume());
+        let _plain = (Stage::REPLAY.enter(), self.modes.resume());
         let inputs: Vec<_> = (0..b.input_count()).map(|index| b.input(index).clone()).collect();
         let sources: Vec<_> = (0..inputs.len()).filter(|&index| b.wants(index)).map(|index| b.input(index)).collect();
         let seeded = self.outputs.iter().enumerate().filter_map(|(i, &number)| Some((number, b.try_upstream(i)?)));

@@ -8,9 +8,9 @@ use super::metrics::Totals;
 use super::position::Position;
 use super::replicas::{Replicas, Spread};
 use super::session::Session;
-use super::{Callback, EpochReport, Metrics, Run, StepReport, Trainer, invalid};
+use super::{Callback, EpochReport, Metrics, Run, Trainer, invalid};
 use crate::data::Loader;
-use crate::{Code, Error, Result, Variable};
+use crate::{Code, Error, Result};
 
 impl<const N: usize> Trainer<'_, N> {
     /// Trains, and returns a report of each epoch, those before a resumed checkpoint included.
@@ -19,7 +19,8 @@ impl<const N: usize> Trainer<'_, N> {
     /// `InvalidArgument` if a loss or gradient is not finite. The weights, running statistics and random state are then
     /// as they were before that step, and the message names the op and line that are to blame. It is the same code if
     /// a weight, a buffer or the optimizer's state has overflowed, which is checked after each epoch and before each
-    /// save, so that the last checkpoint stays good. Also any error of the data, the loss, a callback or a checkpoint.
+    /// save, so that the last checkpoint stays good. Also any error of the data, the loss, a callback or a checkpoint,
+    /// and `Aborted` if an op panics in a step on a device. A step that fails or panics has changed nothing.
     pub fn fit(&mut self, data: &Loader<N>) -> Result<Vec<EpochReport>> {
         require_batches(data, "training")?;
         self.validation.iter().try_for_each(|data| require_batches(data, "validation"))?;
@@ -48,10 +49,11 @@ impl<const N: usize> Trainer<'_, N> {
     /// Those of the data and the loss, and `InvalidArgument` if there are no batches.
     pub fn evaluate(&self, data: &Loader<N>) -> Result<Metrics> {
         require_batches(data, "evaluation")?;
-        let mut totals = Totals::default();
+        let (mut totals, state) = (Totals::default(), self.forward_state().variables());
+        let _spread = self.step.replicas.place(state.clone())?;
         for batch in data.epoch(0) {
             let batch = batch?;
-            totals.add(&self.step.evaluate(&batch)?.to_metrics(), &batch);
+            totals.add(&self.step.evaluate(&batch, &state)?.to_metrics(), &batch);
         }
         Ok(totals.means())
     }
@@ -75,8 +77,6 @@ impl<const N: usize> Session<'_, '_, N> {
             // A closed pipe is no reason to stop training.
             _ = writeln!(stderr(), "note: {notice}");
         }
-        let state = self.trainer.forward_state().variables().into_iter().map(|(_, variable)| variable);
-        self.trainer.step.replicas.buffers = state.filter(Variable::is_buffer).collect();
         self.replicas().spread(self.checkpoint().variables())
     }
 
@@ -137,8 +137,7 @@ impl<const N: usize> Session<'_, '_, N> {
                 error.context(format_args!("step {step} (epoch {epoch}, batch {batch}) was not taken"))
             };
             let batch = batch.map_err(place)?;
-            let (loss, gradients) = self.trainer.step.take(&batch, &state).map_err(place)?;
-            let report = StepReport { metrics: loss.to_metrics(), gradients };
+            let report = self.trainer.step.take(&batch, &state).map_err(place)?;
             position.totals.add(&report.metrics, &batch);
             (position.steps, position.batch) = (position.steps + 1, position.batch + 1);
 

@@ -16,6 +16,7 @@ pub(super) const LOSS: &str = "loss";
 pub struct Loss {
     pub(super) value: Tensor,
     pub(super) metrics: Vec<(String, Tensor)>,
+    pub(super) is_sum: bool,
 }
 
 impl Tensors for Loss {
@@ -28,7 +29,12 @@ impl Tensors for Loss {
 impl Loss {
     /// The scalar to minimise, which should be a mean over the batch.
     pub fn new(value: Tensor) -> Self {
-        Self { value, metrics: Vec::new() }
+        Self { value, metrics: Vec::new(), is_sum: false }
+    }
+
+    /// A scalar that is a sum over the batch, so that [replicas](super::Trainer::replicas) add theirs up.
+    pub fn sum(value: Tensor) -> Self {
+        Self { is_sum: true, ..Self::new(value) }
     }
 
     /// Reports the mean of `value` under this name.

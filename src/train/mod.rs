@@ -29,6 +29,7 @@ mod contents;
 mod fit;
 mod health;
 mod metrics;
+mod outcome;
 mod position;
 // WebAssembly has no terminal.
 #[cfg(not(target_family = "wasm"))]
@@ -41,6 +42,7 @@ mod step;
 mod stopping;
 mod tensorboard;
 mod trainer;
+mod weighing;
 
 pub use callback::{Callback, EpochReport, Run, StepReport};
 pub use checkpoint::{Autosave, Checkpoint};

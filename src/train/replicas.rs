@@ -8,8 +8,6 @@ use crate::{Code, DType, Error, Result, Tensor, Variable, no_grad};
 #[derive(Default)]
 pub(super) struct Replicas {
     pub(super) group: Option<ReplicaGroup>,
-    /// What a forward pass may change, which then differs between the replicas.
-    pub(super) buffers: Vec<Variable>,
 }
 
 impl Replicas {
@@ -30,7 +28,13 @@ impl Replicas {
                 follow_first(group, variable).map_err(|error| error.context(format_args!("sharing `{name}`")))?;
             }
         }
+        self.place(variables)
+    }
+
+    /// Keeps variables on the parallel device, if there is one, until the result is dropped.
+    pub(super) fn place(&self, mut variables: Vec<(String, Variable)>) -> Result<Option<Spread>> {
         let Some(group) = self.parallel() else { return Ok(None) };
+        variables.retain(|(_, variable)| variable.device() != *group.device());
         let homes = variables.iter().map(|(_, variable)| (variable.clone(), variable.device())).collect();
         group.device().place(&Variables(variables))?;
         Ok(Some(Spread { group: group.clone(), homes }))
@@ -57,6 +61,18 @@ impl Replicas {
     pub(super) fn any(&self, flags: Vec<bool>) -> Result<Vec<bool>> {
         let Some(group) = self.processes() else { return Ok(flags) };
         Ok(group.all_reduce(&Tensor::from(flags).cast(DType::I32))?.gt(0).to_vec())
+    }
+
+    /// Whether every process has these same numbers.
+    pub(super) fn all_have(&self, numbers: [i64; 2]) -> Result<bool> {
+        let Some(group) = self.processes() else { return Ok(true) };
+        Ok(group.all_gather(&Tensor::new(numbers))?.to_vec::<i64>().chunks(2).all(|theirs| theirs == numbers))
+    }
+
+    /// Each number's sum over the processes.
+    pub(super) fn total(&self, numbers: Vec<f64>) -> Result<Vec<f64>> {
+        let Some(group) = self.processes() else { return Ok(numbers) };
+        Ok(group.all_reduce(&Tensor::from(numbers))?.to_vec())
     }
 
     /// The text that one process has.
@@ -91,8 +107,11 @@ impl Drop for Spread {
     fn drop(&mut self) {
         for (variable, home) in &self.homes {
             let alone = Variables(vec![(String::new(), variable.clone())]);
-            // If a device has failed, the variable stays where it is, and any use of it says so.
-            _ = follow_first(&self.group, variable).and_then(|()| home.place(&alone));
+            // If a device has failed, the others still have the value. If it is the home, main memory must do.
+            if home.place(&alone).is_err() {
+                _ = follow_first(&self.group, variable);
+                _ = home.place(&alone).or_else(|_| Device::cpu(0).place(&alone));
+            }
         }
     }
 }

@@ -2,55 +2,77 @@
 
 use std::ops::Range;
 
+use super::outcome::Outcome;
 use super::replicas::{Replicas, follow_first};
+use super::weighing::{Round, Weighing, by_rows, weigh};
 use super::{Loss, invalid};
 use crate::device::ReplicaGroup;
-use crate::{DType, Gradients, Module, Result, Rng, Tensor, no_grad};
+use crate::{DType, Gradients, Module, Result, Rollback, Tensor, Variable, no_grad};
 
 /// The elements that are averaged in one exchange: enough to hide its latency, few enough to copy.
 const BUCKET: usize = 4 << 20;
 
-/// What a replica computes from its shard.
-type Work<'a> = &'a dyn Fn(&[Tensor]) -> Result<(Loss, Gradients)>;
-
-/// The results of all local replicas at once, with the share of the batch that each one's shard is.
-struct Round {
-    loss: Loss,
-    gradients: Gradients,
-    weight: Tensor,
+/// One batch for the replicas.
+pub(super) struct Job<'a> {
+    pub(super) model: &'a dyn Module,
+    pub(super) batch: &'a [Tensor],
+    /// All that the work may change.
+    pub(super) state: &'a [(String, Variable)],
+    pub(super) is_training: bool,
+    pub(super) work: Work<'a>,
 }
 
+/// What a replica computes from its shard and, in a second run, from the whole batch's means.
+type Work<'a> = &'a dyn Fn(&[Tensor], Option<&Tensor>) -> Result<Outcome>;
+
+/// Each round's outcome, and a tensor of its replicas' weights.
+type Weighted<'a> = Vec<(&'a Outcome, Tensor)>;
+
 impl Replicas {
-    /// What `work` would give for the whole batch, if its loss is a mean over the rows. With `rng` it is a step of
-    /// training, in which each replica draws its own numbers and then takes the first one's buffers.
-    pub(super) fn average(
-        &self,
-        group: &ReplicaGroup,
-        model: &dyn Module,
-        batch: &[Tensor],
-        rng: Option<&Rng>,
-        work: Work,
-    ) -> Result<(Loss, Gradients)> {
-        let buffers = if rng.is_some() { &self.buffers[..] } else { &[] };
-        let rounds = self.agree((|| {
-            let before: Vec<_> = buffers.iter().map(|buffer| buffer.read()).collect();
-            let run = |(index, (shard, weight)): (usize, (Vec<Tensor>, Tensor))| {
-                if index > 0 {
-                    buffers.iter().zip(&before).for_each(|(buffer, value)| buffer.assign(value));
-                }
-                rng.into_iter().try_for_each(|rng| diverge(group, rng))?;
-                work(&shard).map(|(loss, gradients)| Round { loss, gradients, weight })
+    /// What the work would give for the whole batch. Each replica draws its own numbers, and in the end takes the
+    /// first one's values of all that the work has changed.
+    pub(super) fn average(&self, group: &ReplicaGroup, job: &Job) -> Result<Outcome> {
+        let changeable: Vec<_> = job.state.iter().map(|it| &it.1).filter(|variable| !variable.is_trainable()).collect();
+        let before = Rollback::new(changeable.iter().copied());
+        let run = |wholes: &[Tensor]| {
+            let round = |(index, (shard, shares)): (usize, (Vec<Tensor>, Vec<f64>))| {
+                before.restore();
+                changeable.iter().filter(|it| it.is_generator()).try_for_each(|state| diverge(group, state))?;
+                Ok(Round { outcome: (job.work)(&shard, wholes.get(index))?, shares })
             };
-            deal(group, batch)?.into_iter().enumerate().map(run).collect::<Result<Vec<_>>>()
-        })())?;
-        buffers.iter().try_for_each(|buffer| follow_first(group, buffer))?;
-        no_grad(|| Ok((mean_loss(group, &rounds)?, self.mean_gradients(group, model, &rounds)?)))
+            let dealt = deal(group, job.batch);
+            self.agree(dealt.and_then(|dealt| dealt.into_iter().enumerate().map(round).collect::<Result<Vec<_>>>()))
+        };
+        let mut rounds = run(&[])?;
+        let weights = match weigh(self, group, &rounds)? {
+            Weighing::By(weights) => weights,
+            Weighing::Again(wholes) => {
+                rounds.clear();
+                rounds = run(&wholes)?;
+                by_rows(&rounds)
+            }
+        };
+
+        let differs = |variable: &&Variable| {
+            let was_changed = rounds.iter().any(|round| round.outcome.tally.changed.contains(&variable.id()));
+            was_changed || variable.is_generator() || (job.is_training && variable.is_buffer())
+        };
+        for (variable, differs) in changeable.iter().zip(self.any(changeable.iter().map(differs).collect())?) {
+            if differs {
+                follow_first(group, variable)?;
+            }
+        }
+        before.commit();
+
+        let (of_loss, of_rows) = (weighted(group, &rounds, weights)?, weighted(group, &rounds, by_rows(&rounds))?);
+        let gradients = no_grad(|| self.mean_gradients(group, job.model, &of_loss))?;
+        Ok(Outcome { loss: no_grad(|| mean_loss(group, &of_loss, &of_rows))?, gradients, tally: Default::default() })
     }
 
-    fn mean_gradients(&self, group: &ReplicaGroup, model: &dyn Module, rounds: &[Round]) -> Result<Gradients> {
+    fn mean_gradients(&self, group: &ReplicaGroup, model: &dyn Module, rounds: &Weighted) -> Result<Gradients> {
         // A parameter that only some replicas used has a gradient of zero on the others.
         let variables = model.trainable_variables();
-        let is_used = |variable| rounds.iter().any(|round| round.gradients.get(variable).is_some());
+        let is_used = |variable| rounds.iter().any(|(round, _)| round.gradients.get(variable).is_some());
         let used = self.any(variables.iter().map(|(_, variable)| is_used(variable)).collect())?;
         let variables: Vec<_> = variables.iter().zip(used).filter_map(|(entry, used)| used.then_some(entry)).collect();
 
@@ -78,41 +100,45 @@ impl Replicas {
     }
 }
 
-fn mean_loss(group: &ReplicaGroup, rounds: &[Round]) -> Result<Loss> {
-    let first = &rounds[0].loss;
-    let means = weighted_sum(group, rounds, |Round { loss, .. }| {
-        let figures = [&loss.value].into_iter().chain(loss.metrics.iter().map(|(_, value)| value));
-        let figures = figures.map(|figure| figure.cast(DType::F64).reshape([1]).to_device(group.device()));
-        Tensor::concat(&figures.collect::<Vec<_>>(), 0)
-    })?;
-    let mut means = means.unstack(0).into_iter();
-    let value = means.next().expect("the loss comes first");
-    Ok(Loss { value, metrics: first.metrics.iter().map(|(name, _)| name.clone()).zip(means).collect() })
+fn weighted<'a>(group: &ReplicaGroup, rounds: &'a [Round], weights: Vec<Vec<f64>>) -> Result<Weighted<'a>> {
+    let pack = |weights: Vec<f64>| group.pack(&weights.into_iter().map(Tensor::new).collect::<Vec<_>>());
+    rounds.iter().zip(weights).map(|(round, weights)| Ok((&round.outcome, pack(weights)?))).collect()
 }
 
-fn weighted_sum(group: &ReplicaGroup, rounds: &[Round], value: impl Fn(&Round) -> Tensor) -> Result<Tensor> {
-    let term = |round: &Round| {
-        let value = value(round);
-        let weight = round.weight.cast(value.dtype());
+/// Metrics are means over rows, whatever the loss is.
+fn mean_loss(group: &ReplicaGroup, of_loss: &Weighted, of_rows: &Weighted) -> Result<Loss> {
+    let term = |((outcome, weight), (_, share)): (&(&Outcome, Tensor), &(&Outcome, Tensor))| {
+        let figure = |value: &Tensor| value.cast(DType::F64).reshape([1]).to_device(group.device());
+        let metrics = outcome.loss.metrics.iter().map(|(_, value)| figure(value) * share);
+        Tensor::concat(&[figure(&outcome.loss.value) * weight].into_iter().chain(metrics).collect::<Vec<_>>(), 0)
+    };
+    let mut means = group.all_reduce(&of_loss.iter().zip(of_rows).map(term).sum())?.unstack(0).into_iter();
+    let (value, names) = (means.next().expect("the loss comes first"), of_loss[0].0.loss.metrics.iter());
+    Ok(Loss { metrics: names.map(|(name, _)| name.clone()).zip(means).collect(), ..Loss::new(value) })
+}
+
+fn weighted_sum(group: &ReplicaGroup, rounds: &Weighted, value: impl Fn(&Outcome) -> Tensor) -> Result<Tensor> {
+    let term = |(outcome, weight): &(&Outcome, Tensor)| {
+        let value = value(outcome);
+        let weight = weight.cast(value.dtype());
         value * weight
     };
     group.all_reduce(&rounds.iter().map(term).sum())
 }
 
-/// Gives each replica a generator of its own, by adding its number to the key.
-fn diverge(group: &ReplicaGroup, rng: &Rng) -> Result<()> {
-    let offsets: Vec<_> = group.local_replicas().map(|replica| Tensor::new([replica as i64, 0])).collect();
-    let offsets = group.pack(&offsets)?;
-    rng.visit("", &mut |_, state| state.assign_add(&offsets));
+/// Gives each replica a generator of its own, by moving its key far from the small seeds that other generators have.
+fn diverge(group: &ReplicaGroup, state: &Variable) -> Result<()> {
+    let offset = |replica: usize| Tensor::new([(replica as i64).wrapping_mul(0x1E37_79B9_7F4A_7C15), 0]);
+    state.assign_add(group.pack(&group.local_replicas().map(offset).collect::<Vec<_>>())?);
     Ok(())
 }
 
-/// The local replicas' shards and their weights, in rounds.
+/// The local replicas' shards and their shares of the rows, in rounds.
 ///
 /// The components of a tensor have one shape, and a padding row would spoil the mean of the rows beside it. So shards
 /// of each length get a round, in which the other replicas are padded whole, with the first rows at a weight of zero.
 /// The first replica's turn comes last, so that its buffers end with its own shard.
-fn deal(group: &ReplicaGroup, batch: &[Tensor]) -> Result<Vec<(Vec<Tensor>, Tensor)>> {
+fn deal(group: &ReplicaGroup, batch: &[Tensor]) -> Result<Vec<(Vec<Tensor>, Vec<f64>)>> {
     let rows = batch.first().and_then(|tensor| tensor.shape().first().copied()).unwrap_or(0);
     if rows == 0 || batch.iter().any(|tensor| tensor.shape().first() != Some(&rows)) {
         let specs: Vec<_> = batch.iter().map(Tensor::spec).collect();
@@ -136,8 +162,8 @@ fn deal(group: &ReplicaGroup, batch: &[Tensor]) -> Result<Vec<(Vec<Tensor>, Tens
             let _here = tensor.device().scope();
             pack(&|start| tensor.narrow(0, start.unwrap_or(0), length))
         });
-        let weight = pack(&|start| Tensor::new(start.map_or(0.0, |_| length as f64 / rows as f64)))?;
-        Ok((shard.collect::<Result<_>>()?, weight))
+        let shares = starts.iter().map(|start| start.map_or(0.0, |_| length as f64 / rows as f64));
+        Ok((shard.collect::<Result<_>>()?, shares.collect()))
     };
     lengths.into_iter().map(round).collect()
 }

@@ -1,17 +1,21 @@
 //! One step of training, and what happens when it fails.
 
-use super::Loss;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use super::outcome::Outcome;
 use super::replicas::Replicas;
-use crate::device::{Device, DeviceScope};
+use super::shards::Job;
+use super::{Loss, StepReport};
+use crate::device::{Device, DeviceScope, Shard};
 use crate::function::Traces;
 use crate::nn::Mode;
 use crate::optim::Optimizer;
 use crate::{
-    Code, Error, GradientTape, Gradients, Module, NumericsGuard, OrNone, Result, Rng, Tensor, Variable, no_grad,
+    Code, Error, GradientTape, Gradients, Module, NumericsGuard, OrNone, Result, Rng, Rollback, Tensor, Variable,
+    no_grad,
 };
 
 pub(super) type Objective<'a> = Box<dyn Fn(&[Tensor], Mode) -> Result<Loss> + 'a>;
-type Outcome = (Loss, Gradients);
 
 pub(super) struct Step<'a> {
     pub(super) model: &'a dyn Module,
@@ -39,36 +43,43 @@ impl Step<'_> {
     }
 
     /// The whole step, in ops alone. It changes no weight unless the loss and every gradient are finite.
-    fn run(&self, batch: &[Tensor]) -> Result<Outcome> {
-        let (loss, gradients) = self.differentiate(batch)?;
-        let gradients = self.accept(&loss, gradients)?;
+    fn run(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
+        let outcome = self.differentiate(batch, state)?;
+        let gradients = self.accept(&outcome.loss, outcome.gradients)?;
         self.optimizer.step(&gradients);
-        Ok((loss, gradients))
+        Ok(Outcome { gradients, ..outcome })
     }
 
-    fn traced(&self, work: fn(&Self, &[Tensor]) -> Result<Outcome>, batch: &[Tensor]) -> Result<Outcome> {
-        let Some(traces) = &self.traces else { return work(self, batch) };
-        traces.call(&batch.iter().collect::<Vec<_>>(), &|batch| work(self, batch))
+    fn traced(&self, arguments: &[&Tensor], work: &dyn Fn(&[Tensor]) -> Result<Outcome>) -> Result<Outcome> {
+        match &self.traces {
+            Some(traces) => traces.call(arguments, work),
+            None => work(&arguments.iter().copied().cloned().collect::<Vec<_>>()),
+        }
     }
 
-    fn differentiate(&self, batch: &[Tensor]) -> Result<Outcome> {
-        let Some(group) = &self.replicas.group else { return self.differentiate_alone(batch) };
-        // Each replica checks its own shard, so that the error says where the fault is.
-        self.replicas.average(group, self.model, batch, Some(&self.rng), &|shard| {
-            let (loss, gradients) = self.traced(Self::differentiate_alone, shard)?;
-            loss.value.check_numerics("loss")?;
-            check_gradients(&gradients).map(|()| (loss, gradients))
-        })
+    fn differentiate(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
+        let Some(group) = &self.replicas.group else { return self.differentiate_alone(batch, None) };
+        let work = |rows: &[Tensor], whole: Option<&Tensor>| {
+            let outcome = self.traced(&rows.iter().chain(whole).collect::<Vec<_>>(), &|arguments| {
+                let (rows, whole) = arguments.split_at(batch.len());
+                self.differentiate_alone(rows, Some(&Shard::enter(rows, whole.first())))
+            })?;
+            // Each replica checks its own shard, so that the error says where the fault is.
+            outcome.loss.value.check_numerics("loss")?;
+            check_gradients(&outcome.gradients).map(|()| outcome)
+        };
+        self.replicas.average(group, &Job { model: self.model, batch, state, is_training: true, work: &work })
     }
 
-    fn differentiate_alone(&self, batch: &[Tensor]) -> Result<Outcome> {
+    fn differentiate_alone(&self, batch: &[Tensor], shard: Option<&Shard>) -> Result<Outcome> {
         let tape = GradientTape::new();
         let loss = (self.objective)(batch, Mode::Train(&self.rng))?;
+        let tally = shard.map(|shard| shard.tally(&loss.value)).unwrap_or_default();
         let gradients = match self.allow_unused {
             true => tape.gradient(&loss.value, OrNone(self.model))?,
             false => tape.gradient(&loss.value, self.model)?,
         };
-        Ok((loss, gradients))
+        Ok(Outcome { loss, gradients, tally })
     }
 
     /// The gradients for the optimizer, if the step is finite.
@@ -83,26 +94,52 @@ impl Step<'_> {
         Ok(gradients)
     }
 
-    /// Runs the step. If it fails, it puts back all of `state` that the forward pass may have changed.
-    pub(super) fn take(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
-        let _scope = self.scope(state);
-        // Weights change only once nothing can fail, and to hold a read of one would make its update a copy.
-        let changeable = state.iter().map(|(_, variable)| variable).filter(|variable| !variable.is_trainable());
-        let before: Vec<_> = changeable.map(|variable| (variable, variable.read())).collect();
-        let put_back = || before.iter().for_each(|(variable, value)| variable.assign(value));
-        // Replicas must talk to each other within the step, so only their own work is traced.
-        let outcome = if self.replicas.group.is_some() { self.run(batch) } else { self.traced(Self::run, batch) };
-        outcome.map_err(|error| {
-            put_back();
-            let cause = (error.code() == Code::InvalidArgument).then(|| self.find_cause(batch, state)).flatten();
-            put_back();
-            let cause = cause.map_or(String::new(), |cause| format!("\n{cause}"));
-            Error::new(error.code(), format!("{}{cause}", without_own_line(&error)))
-        })
+    /// Runs the step. If it fails or panics, it puts back all that it has changed: `state`, and the optimizer.
+    pub(super) fn take(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<StepReport> {
+        let mut devices = state.iter().map(|(_, variable)| variable.device()).chain(batch.iter().map(Tensor::device));
+        let on_devices = devices.any(|device| device != Device::cpu(0));
+        // To hold a weight makes its update a copy. There is no need in main memory, where weights change only once
+        // nothing can fail, nor for one compiled program, which changes all or none.
+        let is_one_program = self.traces.is_some() && self.replicas.group.is_none() && accelerator(state).is_some();
+        let holds_all = on_devices && !is_one_program;
+        let of_optimizer = if holds_all { self.optimizer.named_variables() } else { Vec::new() };
+        let held = state.iter().chain(&of_optimizer).map(|(_, variable)| variable);
+        let rollback = Rollback::new(held.filter(|variable| holds_all || !variable.is_trainable()));
+
+        let attempt = || {
+            let _scope = self.scope(state);
+            match self.replicas.group {
+                // Replicas must talk to each other within the step, so only their own work is traced.
+                Some(_) => self.run(batch, state),
+                None => self.traced(&batch.iter().collect::<Vec<_>>(), &|batch| self.run(batch, state)),
+            }
+        };
+        let report = |Outcome { loss, gradients, .. }| StepReport { metrics: loss.to_metrics(), gradients };
+        let result = if holds_all {
+            caught(|| attempt().map(report))
+        } else {
+            // The weights cannot be put back, so the step stands even if its loss cannot be read.
+            match attempt() {
+                Ok(outcome) => {
+                    rollback.commit();
+                    return Ok(report(outcome));
+                }
+                Err(error) => Err(error),
+            }
+        };
+        let Err(error) = result else {
+            rollback.commit();
+            return result;
+        };
+        rollback.restore();
+        let cause = (error.code() == Code::InvalidArgument).then(|| self.find_cause(batch, state)).flatten();
+        let cause = cause.map_or(String::new(), |cause| format!("\n{cause}"));
+        Err(Error::new(error.code(), format!("{}{cause}", without_own_line(&error))))
     }
 
     /// Where a value that is not finite came from.
     fn find_cause(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Option<String> {
+        let _scope = self.scope(state);
         // The guard blames ops, and so is silent about values that were bad from the start.
         let given = batch.iter().enumerate().map(|(index, tensor)| (format!("batch[{index}]"), tensor.clone()));
         let mut given = given.chain(state.iter().map(|(name, variable)| (name.clone(), variable.read())));
@@ -110,20 +147,36 @@ impl Step<'_> {
 
         let guard = NumericsGuard::new();
         // The failure is known. Only what the guard sees on the way to it is new.
-        _ = self.differentiate(batch).and_then(|(loss, gradients)| self.accept(&loss, gradients));
+        _ = self.differentiate(batch, state).and_then(|outcome| self.accept(&outcome.loss, outcome.gradients));
         let causes = bad_input.map(|error| format!("before the step, {}", without_own_line(&error)));
         causes.into_iter().chain(guard.finish().err().map(|error| error.to_string())).reduce(|a, b| a + "\n" + &b)
     }
 
-    pub(super) fn evaluate(&self, batch: &[Tensor]) -> Result<Loss> {
+    pub(super) fn evaluate(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Loss> {
         let evaluate = |batch: &[Tensor]| no_grad(|| (self.objective)(batch, Mode::Eval));
         let _scope = self.scope(&self.model.named_variables());
         let Some(group) = &self.replicas.group else { return evaluate(batch) };
+        let work = |rows: &[Tensor], whole: Option<&Tensor>| {
+            let shard = Shard::enter(rows, whole);
+            evaluate(rows).map(|loss| Outcome {
+                tally: shard.tally(&loss.value),
+                loss,
+                gradients: Gradients::default(),
+            })
+        };
         Ok(self
             .replicas
-            .average(group, self.model, batch, None, &|shard| Ok((evaluate(shard)?, Gradients::default())))?
-            .0)
+            .average(group, &Job { model: self.model, batch, state, is_training: false, work: &work })?
+            .loss)
     }
+}
+
+/// A typed method panics if its device fails, which is no bug of the caller's.
+fn caught<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|payload| match payload.downcast::<String>() {
+        Ok(message) => Err(Error::new(Code::Aborted, *message)),
+        Err(payload) => resume_unwind(payload),
+    })
 }
 
 /// The device that holds all the weights among these, if it is one that compiles.

@@ -124,8 +124,8 @@ impl<'a, const N: usize> Trainer<'a, N> {
 
     /// Shares each batch, along its first axis, among a parallel device's components or an MPI job's processes.
     ///
-    /// They start from rank 0's weights and average their gradients, so a loss that is a mean over the rows trains as it
-    /// would in one process. A step that fails on any replica fails on all. Rank 0 alone shows progress, and writes and
+    /// They start from rank 0's weights and average their gradients, so a loss trains as it would in one process if it is
+    /// a mean over rows or labels, or a [sum](super::Loss::sum). A step that fails on any replica fails on all. Rank 0 alone shows progress, and writes and
     /// reads checkpoints. Every process must have the same data and options, and call `fit` or `evaluate` together.
     pub fn replicas(mut self, group: &ReplicaGroup) -> Self {
         self.step.replicas.group = Some(group.clone());

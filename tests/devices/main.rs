@@ -3,12 +3,14 @@
 mod byte_device;
 mod collectives;
 mod custom;
+mod failures;
 mod library;
 mod parallel;
 mod placement;
 mod plug_ins;
 mod programs;
 mod replicas;
+mod scopes;
 mod shipped;
 
 use std::panic::{UnwindSafe, catch_unwind};

@@ -1,6 +1,7 @@
 //! What training must do on every kind of replica group. The MPI tests run this file too.
 
 use std::cell::RefCell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use gradtape::data::{Loader, TensorDataset};
 use gradtape::device::{Device, ReplicaGroup};
@@ -8,6 +9,7 @@ use gradtape::nn::BatchNorm;
 use gradtape::optim::{Adam, Sgd};
 use gradtape::prelude::*;
 use gradtape::train::{Loss, Trainer, accuracy};
+use gradtape::{CrossEntropyOptions, Reduction};
 
 pub struct Model {
     hidden: Variable,
@@ -47,6 +49,9 @@ pub fn check(group: &ReplicaGroup) {
     one_bad_shard_stops_every_replica(group);
     replicas_draw_apart_and_share_their_buffers(group);
     one_process_can_stop_all(group);
+    shards_count_as_their_losses_say(group);
+    a_tape_within_the_loss_sees_only_its_replica(group);
+    what_the_model_changes_is_kept_in_step(group);
 }
 
 fn gives_the_weights_of_one_process(group: &ReplicaGroup, data: &Loader<2>) {
@@ -122,4 +127,99 @@ fn one_process_can_stop_all(group: &ReplicaGroup) {
     });
     trainer.steps(9).replicas(group).progress(false).fit(&data(60, 6)).unwrap();
     assert_eq!(steps.into_inner(), 2);
+}
+
+fn shards_count_as_their_losses_say(group: &ReplicaGroup) {
+    type Objective = fn(&Tensor, &Tensor) -> Loss;
+    fn weighted(logits: &Tensor, labels: &Tensor) -> Tensor {
+        logits.cross_entropy_with(labels, CrossEntropyOptions::new().weight(&Tensor::new([0.2, 1.0, 5.0])))
+    }
+    let objectives: [Objective; 7] = [
+        |logits, labels| Loss::new(logits.cross_entropy(labels)).metric("size", logits.abs()),
+        |logits, labels| Loss::new(weighted(logits, labels)),
+        |logits, labels| {
+            let plain = recompute(|| logits.cross_entropy(labels));
+            Loss::new(&plain + weighted(logits, labels).square() + logits.square().mean(..)).metric("ppl", plain.exp())
+        },
+        |logits, labels| Loss::new(logits.cross_entropy_with(labels, Reduction::Sum)),
+        |logits, _| Loss::new(logits.mse_with(1.0, Reduction::Sum)),
+        |logits, _| Loss::sum(logits.square().sum(..)).metric("size", logits.abs()),
+        // A mean of each row's own mean.
+        |logits, labels| {
+            let options = |row: usize| CrossEntropyOptions::new().weight(&Tensor::new([0.2, 1.0, 5.0 + row as f64]));
+            let of_row = |row| logits.at(row).cross_entropy_with(labels.at(row).maximum(0), options(row));
+            Loss::new((0..logits.shape()[0]).map(of_row).sum::<Tensor>() / logits.shape()[0])
+        },
+    ];
+    // In the first batch, the first shard has no label that counts. The second cannot be shared evenly.
+    let labels = Tensor::new([-100i64, -100, -100, 2, 0, 1, 2, -100, 2, 0, 1]);
+    let data = Loader::new(TensorDataset::new([Rng::new(7).normal([11, 5], DType::F64), labels]).unwrap(), 6);
+    for (index, objective) in objectives.into_iter().enumerate() {
+        let fit = |group: Option<&ReplicaGroup>, is_traced: bool| {
+            let w = Layer { weight: Variable::new(Rng::new(1).normal([3, 5], DType::F64)) };
+            let optimizer = Sgd::new(&w, 0.05);
+            let trainer = Trainer::new(&w, &optimizer, |[x, labels], _| objective(&x.linear(&w.weight, None), labels));
+            let trainer = group.into_iter().fold(trainer.validate(&data).progress(false), Trainer::replicas);
+            let report = if is_traced { trainer.traced() } else { trainer }.fit(&data).unwrap().remove(0);
+            let figures = report.train.iter().chain(report.validation.as_ref().unwrap().iter()).map(|it| it.1);
+            Tensor::concat(&[w.weight.read().reshape([-1]), Tensor::from(figures.collect::<Vec<_>>())], 0)
+        };
+        let wanted = fit(None, false);
+        // Tracing is slow, so only the loss with every kind of term is traced too.
+        for is_traced in [false, true].into_iter().take(1 + usize::from(index == 2)) {
+            let got = fit(Some(group), is_traced);
+            assert!(approx::abs_diff_eq!(got, wanted, epsilon = 1e-10), "objective {index}: {got} for {wanted}");
+        }
+    }
+}
+
+struct Layer {
+    weight: Variable,
+}
+module!(Layer { weight });
+
+fn a_tape_within_the_loss_sees_only_its_replica(group: &ReplicaGroup) {
+    let data = Loader::new(TensorDataset::new([Tensor::ones([6, 1], DType::F64)]).unwrap(), 6);
+    for (times, is_traced) in [(Tensor::new([0.5, 2.0]), false), (Tensor::new(0.5), false), (Tensor::new([0.5]), true)]
+    {
+        let model = Layer { weight: Variable::new(Tensor::new(0.0)) };
+        let optimizer = Sgd::new(&model, 0.5);
+        let loss = |[x]: &[Tensor; 1], _: Mode| {
+            let tape = GradientTape::new();
+            tape.watch(&times);
+            let slope = tape.gradient(&(&times * &model.weight), &times)?;
+            Ok(((slope - 3.0).square() * x).mean(..))
+        };
+        let trainer = Trainer::new(&model, &optimizer, loss).replicas(group).epochs(2).progress(false);
+        if is_traced { trainer.traced() } else { trainer }.fit(&data).unwrap();
+        approx::assert_abs_diff_eq!(model.weight.read(), Tensor::new(3.0), epsilon = 1e-12);
+    }
+}
+
+fn what_the_model_changes_is_kept_in_step(group: &ReplicaGroup) {
+    struct Noisy {
+        weight: Variable,
+        last_mean: Variable,
+        rng: Rng,
+    }
+    module!(Noisy { weight, last_mean, rng });
+    let scalar = || Variable::new(Tensor::new(1.0));
+    let (model, draws) =
+        (Noisy { weight: scalar(), last_mean: scalar().frozen(), rng: Rng::new(3) }, RefCell::new(vec![]));
+    let optimizer = Sgd::new(&model, 0.1);
+    let data = Loader::new(TensorDataset::new([Tensor::arange(0, 2 * group.size(), 1, DType::F64)]).unwrap(), 100);
+    let loss = |[x]: &[Tensor; 1], _: Mode| {
+        let draw = model.rng.uniform([1], DType::F64);
+        draws.borrow_mut().extend(group.all_gather(&draw).unwrap().to_vec::<f64>());
+        model.last_mean.assign(x.mean(..));
+        (x * draw * &model.weight).mean(..)
+    };
+    static RUNS: AtomicUsize = AtomicUsize::new(0);
+    let path = format!("mem://in_step_{}.safetensors", RUNS.fetch_add(1, Relaxed));
+    let trainer = Trainer::new(&model, &optimizer, loss).replicas(group).validate(&data).checkpoint(&path);
+    trainer.epochs(2).progress(false).fit(&data).unwrap();
+    let draws = draws.take();
+    assert_eq!(draws.len(), 4 * group.size());
+    assert!((1..draws.len()).all(|at| !draws[..at].contains(&draws[at])), "{draws:?}");
+    assert_eq!(model.last_mean.read(), Tensor::new(0.5));
 }

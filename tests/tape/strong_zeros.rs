@@ -176,7 +176,7 @@ fn an_unused_example_may_hold_anything() {
     ];
     let (good, w) = (Tensor::new([[0.5, -1.0], [2.0, 0.25]]), Tensor::new([0.7, 1.3]));
     for (name, layer) in layers {
-        println!("{name}");
+        println!("through {name}");
         let with = |unused: &Tensor| {
             let batch = Tensor::stack(&[&good, unused], 0);
             move |w: &Tensor| layer(&batch, w).at(0)

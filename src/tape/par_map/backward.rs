@@ -128,7 +128,7 @@ struct Pullback {
 
 impl OwnGradient for Pullback {
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
-        let _plain = Stage::FORWARD.enter();
+        let _plain = Stage::REPLAY.enter();
         let recorded = &self.recorded;
         recorded.reveal_saved_values();
         let is_last = !b.attrs().is_shared() && Arc::strong_count(recorded) == 1;

@@ -156,6 +156,6 @@ impl Caller {
 }
 
 fn read_at(variable: &Variable, line: Line) -> Tensor {
-    let _at_line = Stage { line: Some(line), follows_inputs: true, ..Stage::current() }.enter();
+    let _at_line = Stage { line: Some(line), ..Stage::current().following_inputs() }.enter();
     variable.read()
 }
