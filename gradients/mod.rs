@@ -15,6 +15,7 @@ pub(crate) mod users;
 
 mod attention;
 mod binary;
+mod carried;
 mod compare;
 mod convolution;
 mod cross_entropy;
@@ -61,7 +62,7 @@ fn built_in(rules: &mut Rules) {
     linalg::register(rules);
     matmul::register(rules);
     normalization::register(rules);
-    own::register(rules);
+    carried::register(rules);
     pooling::register(rules);
     reduce::register(rules);
     scans::register(rules);

@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use super::{Backward, Contribution, Rules, Saves};
+use super::{Backward, Contribution};
 use crate::eager::facts::{AxisMap, Identity};
 use crate::eager::{AttrType, Attrs, Op, attrs};
 use crate::error::{Error, Result, error};
@@ -68,12 +68,5 @@ impl dyn OwnGradient {
     /// The same, if it is a `T`.
     pub(crate) fn find<T: OwnGradient>(attrs: &Attrs) -> Option<&T> {
         (Self::of(attrs)? as &dyn Any).downcast_ref()
-    }
-}
-
-pub(super) fn register(rules: &mut Rules) {
-    let all = Saves::INPUTS | Saves::OUTPUTS;
-    for (op, saves) in [(&CUSTOM_GRADIENT, all), (&RECOMPUTE, Saves::INPUTS), (&PAR_MAP, Saves::NOTHING)] {
-        rules.add(op, saves, |b| <dyn OwnGradient>::of(b.attrs()).expect("the op carries one").contributions(b));
     }
 }

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use super::reading::{Reads, Rerun};
-use super::{
-    Addition, Backward, Contribution, ContributionList, Contributions, Edge, GradientRegistry, Held, Upstream,
-};
+use super::{Addition, Backward, Contribution, ContributionList, Contributions, Edge, Held, Upstream};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -33,7 +31,7 @@ impl UsersRule {
     }
 
     fn rerun(&self, b: &Backward) -> Rerun {
-        let (function, op, attrs) = (self.0.clone(), b.op, b.attrs.clone());
+        let (function, op, attrs, registry) = (self.0.clone(), b.op, b.attrs.clone(), b.registry.clone());
         let edges = [b.inputs, b.outputs].concat();
         let upstream: Vec<_> = (0..b.output_count()).map(|index| b.try_upstream(index).cloned()).collect();
         let vectors = upstream.iter().flatten().cloned().collect();
@@ -47,8 +45,7 @@ impl UsersRule {
             }
             let upstream = &mut upstream.iter().map(|g| Upstream::new(g.as_ref().map(other))).collect::<Vec<_>>();
             let ((inputs, outputs), mut list) = (edges.split_at(edges.len() - upstream.len()), Vec::new());
-            let registry = &GradientRegistry::new();
-            function(&Backward { op, attrs: &attrs, inputs, outputs, upstream, registry }, &mut list)?;
+            function(&Backward { op, attrs: &attrs, inputs, outputs, upstream, registry: &registry }, &mut list)?;
             take_dense(&mut list, inputs)
         })
     }

@@ -12,7 +12,6 @@ use super::registry::Registered;
 use super::{Device, plug_in};
 use crate::eager::backend::{Backend, Remote, Runner, owner};
 use crate::eager::context::Stage;
-use crate::eager::observers::Audience;
 use crate::eager::{Call, Input, Line, Op, Scope};
 use crate::error::{Error, Result, ensure, error};
 use crate::state::variable::{ASSIGN, VariableCell};
@@ -58,7 +57,7 @@ impl Backend for Registered {
     fn execute(self: Arc<Self>, call: &mut Call) -> Result<Vec<Tensor>> {
         let device = Device(self);
 
-        if plug_in::needs_no_kernel(call.op) || (device.is_main() && !call.op.has_stand_in()) {
+        if plug_in::needs_no_kernel(call.op) || (device.is_main() && !call.op.has_registered_kernel()) {
             return call.run_kernel();
         }
 
@@ -88,7 +87,7 @@ impl Backend for Registered {
         let request = Request { op, attrs, inputs, variables, outputs: specs, line, signals };
         let mut outputs = device.run(&request)?;
         if request.signals.ran_on_host.load(Relaxed) {
-            call.audience.into_iter().flat_map(Audience::checkers).for_each(|checker| checker.ran_on_host());
+            call.audience.into_iter().for_each(|audience| audience.ran_on_host());
         }
         values.iter_mut().zip(outputs.drain(call.outputs.len()..)).for_each(|((_, value), new)| **value = new);
         Ok(outputs)

@@ -8,8 +8,8 @@ use hashbrown::HashMap;
 use super::buffers::{AnyBuffer, erased};
 use super::custom::{Request, kernel_dtype};
 use super::{Device, DeviceCall, lock, name};
-use crate::eager::context;
 use crate::eager::{Attrs, Op};
+use crate::eager::{context, route_through};
 use crate::error::{Error, Fallible, Result, ensure, error};
 use crate::tensor::{DType, Spec};
 
@@ -89,7 +89,7 @@ fn insert(op: &'static Op, plug_in: PlugIn) -> Result<()> {
         return Err(error!(AlreadyExists, "{op:?} already has a kernel registered for {device_type} and {dtype}"));
     }
     if device_type == "CPU" {
-        op.set_stand_in(Device::cpu(0).0);
+        route_through(Device::cpu(0).0, op);
     }
     of_op.push(Arc::new(plug_in));
     Ok(())

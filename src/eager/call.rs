@@ -1,25 +1,11 @@
-//! What a kernel is given.
+//! What a kernel can do with its call.
 
 use std::borrow::Cow;
 
-use super::op::Kernel;
-use super::{Attrs, Line, Op, observers};
+use super::attrs::Attrs;
+use super::op::{Call, Kernel, Op};
 use crate::error::Result;
 use crate::tensor::{DType, Spec, Tensor};
-
-/// An input that came by value may give up its memory to an output.
-pub(crate) type Input<'a> = Cow<'a, Tensor>;
-
-/// One call of an op, whose inputs and attributes have passed its shape inference.
-pub struct Call<'a, 'inputs> {
-    pub(crate) op: &'static Op,
-    pub(crate) inputs: &'a mut [Input<'inputs>],
-    pub(crate) attrs: &'a Attrs,
-    pub(crate) outputs: &'a [Spec],
-    pub(crate) line: Line,
-    /// The observers that will hear of this call, and may want its inputs intact.
-    pub(crate) audience: Option<&'a observers::Audience>,
-}
 
 impl<'a> Call<'a, '_> {
     /// The op that is called.

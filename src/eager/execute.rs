@@ -10,6 +10,25 @@ use super::{Attrs, Call, Input, Line, Op};
 use crate::error::{Error, OrPanic, Result, error};
 use crate::tensor::{Spec, Tensor};
 
+impl Op {
+    /// Runs the op, in full view of tapes and other observers.
+    ///
+    /// # Errors
+    /// As for [`infer`](Self::infer), and whatever the kernel returns.
+    #[track_caller]
+    pub fn run(&'static self, inputs: &[&Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+        let (line, attrs) = (Location::caller(), &*self.completed(attrs));
+        self.check_call(inputs.len(), attrs).map_err(|error| error.context(self.name()))?;
+        if let Some(composite) = self.composite() {
+            let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
+            self.output_specs(&specs, attrs).map_err(|error| error.context(self.name()))?;
+            return (composite.call)(self, inputs.iter().copied().cloned().collect(), attrs, line);
+        }
+        let mut inputs: Vec<_> = inputs.iter().map(|&input| Input::Borrowed(input)).collect();
+        execute(self, &mut inputs, attrs, line)
+    }
+}
+
 /// Runs an op whose arity and attributes fit its declaration. Inputs that came by value must not be read afterwards.
 pub(crate) fn execute(op: &'static Op, inputs: &mut [Input], attrs: &Attrs, line: Line) -> Result<Vec<Tensor>> {
     debug_assert_eq!(op.check_call(inputs.len(), attrs), Ok(()), "{op:?}");
@@ -32,7 +51,7 @@ fn execute_for_one(op: &'static Op, inputs: &mut [Input], attrs: &Attrs, line: L
 
 #[inline(always)]
 fn on_scalars(op: &Op, inputs: &[Input]) -> Option<Tensor> {
-    op.as_pointwise().filter(|_| !(Scope::is_active() || op.has_stand_in()))?.on_scalars(inputs)
+    op.as_pointwise().filter(|_| !(Scope::is_active() || op.has_registered_kernel()))?.on_scalars(inputs)
 }
 
 #[inline(always)]
@@ -73,7 +92,7 @@ fn compute(
         let backend = backend_for(op, inputs, line)?;
         audience.into_iter().flat_map(Audience::checkers).for_each(|checker| checker.starting(op, inputs));
         let _muted = observers::mute();
-        let call = &mut Call { op, inputs, attrs, outputs: &specs, line, audience };
+        let call = &mut Call { op, inputs, attrs, outputs: &specs, line, audience: audience.map(|it| it as _) };
         let outputs = match backend {
             Some(backend) => {
                 let _unscoped = Scope::enter(None);

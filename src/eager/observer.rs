@@ -4,8 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 
 use super::attrs::Attrs;
-use super::call::Input;
-use super::op::{Line, Op};
+use super::op::{Input, Line, Op};
 use crate::error::Result;
 use crate::tensor::{Header, Tensor};
 

@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::call::Input;
 use super::context::{CONTEXT, Entries, Restore};
 pub(crate) use super::observer::{Derivative, Entry, Event, Fork, Observer, Pass, Role};
-use super::op::Op;
+use super::op::{Input, Listeners, Op};
 use crate::error::Result;
 use crate::tensor::{Header, Tensor};
 
@@ -168,10 +167,6 @@ impl Audience {
         self.listening().take_while(|entry| entry.role == Role::Checker).map(|entry| &entry.observer)
     }
 
-    pub(super) fn needs_input(&self, op: &'static Op, inputs: &[Input], index: usize) -> bool {
-        self.listening().any(|entry| entry.observer.needs_input(op, inputs, index))
-    }
-
     #[inline]
     pub(super) fn tell(&self, event: &Event) -> Result<()> {
         for entry in self.listening() {
@@ -189,6 +184,16 @@ impl Audience {
     #[cold]
     pub(super) fn amend(&self, event: &Event) -> Result<Option<Vec<Tensor>>> {
         self.checkers().find_map(|checker| checker.amend(event).transpose()).transpose()
+    }
+}
+
+impl Listeners for Audience {
+    fn needs_input(&self, op: &'static Op, inputs: &[Input], index: usize) -> bool {
+        self.listening().any(|entry| entry.observer.needs_input(op, inputs, index))
+    }
+
+    fn ran_on_host(&self) {
+        self.checkers().for_each(Observer::ran_on_host);
     }
 }
 

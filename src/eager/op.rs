@@ -3,13 +3,12 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::backend::Backend;
 use super::facts::{AxisMap, Facts};
-use super::pointwise::Pointwise;
-use super::{AttrType, Attrs, Call, Input, Primitive, execute};
+use super::loops::Pointwise;
+use super::{AttrType, Attrs, Primitive};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
@@ -101,8 +100,7 @@ pub struct Op {
     names_its_errors: bool,
     makes_constants: bool,
     portable: bool,
-    /// Runs the op in main memory too, once a kernel is registered for that.
-    stand_in: OnceLock<Arc<dyn Backend>>,
+    has_registered_kernel: AtomicBool,
     pub(super) kernel: Kernel,
     /// Counts from 1; 0 until first asked for.
     index: AtomicUsize,
@@ -111,6 +109,29 @@ pub struct Op {
 pub(super) enum Kernel {
     General { infer: Infer, compute: Compute },
     Pointwise(Pointwise),
+}
+
+/// An input that came by value may give up its memory to an output.
+pub(crate) type Input<'a> = Cow<'a, Tensor>;
+
+/// One call of an op, whose inputs and attributes have passed its shape inference.
+pub struct Call<'a, 'inputs> {
+    pub(crate) op: &'static Op,
+    pub(crate) inputs: &'a mut [Input<'inputs>],
+    pub(crate) attrs: &'a Attrs,
+    pub(crate) outputs: &'a [Spec],
+    pub(crate) line: Line,
+    /// The observers that will hear of this call, and may want its inputs intact.
+    pub(crate) audience: Option<&'a dyn Listeners>,
+}
+
+/// What a kernel needs of the observers.
+pub(crate) trait Listeners {
+    /// Whether one will read or keep the values of an input.
+    fn needs_input(&self, op: &'static Op, inputs: &[Input], index: usize) -> bool;
+
+    /// Tells the checkers that a device has left the op to the built-in kernel.
+    fn ran_on_host(&self);
 }
 
 impl Op {
@@ -144,7 +165,7 @@ impl Op {
             names_its_errors: false,
             makes_constants: false,
             portable: false,
-            stand_in: OnceLock::new(),
+            has_registered_kernel: AtomicBool::new(false),
             kernel,
             index: AtomicUsize::new(0),
         }
@@ -268,18 +289,14 @@ impl Op {
         self.portable
     }
 
-    pub(crate) fn set_stand_in(&self, backend: Arc<dyn Backend>) {
-        self.stand_in.get_or_init(|| backend);
+    pub(super) fn note_registered_kernel(&self) {
+        self.has_registered_kernel.store(true, Release);
     }
 
+    /// Whether a kernel is registered for it in main memory.
     #[inline]
-    pub(crate) fn has_stand_in(&self) -> bool {
-        self.stand_in.get().is_some()
-    }
-
-    #[inline]
-    pub(super) fn stand_in(&self) -> Option<Arc<dyn Backend>> {
-        self.stand_in.get().cloned()
+    pub(crate) fn has_registered_kernel(&self) -> bool {
+        self.has_registered_kernel.load(Acquire)
     }
 
     /// The type name, such as `MatMul`.
@@ -310,23 +327,6 @@ impl Op {
         let attrs = &*self.completed(attrs);
         self.check_call(inputs.len(), attrs)?;
         self.output_specs(inputs, attrs)
-    }
-
-    /// Runs the op, in full view of tapes and other observers.
-    ///
-    /// # Errors
-    /// As for [`infer`](Self::infer), and whatever the kernel returns.
-    #[track_caller]
-    pub fn run(&'static self, inputs: &[&Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-        let (line, attrs) = (std::panic::Location::caller(), &*self.completed(attrs));
-        self.check_call(inputs.len(), attrs).map_err(|error| error.context(self.name))?;
-        if let Some(composite) = self.composite {
-            let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
-            self.output_specs(&specs, attrs).map_err(|error| error.context(self.name))?;
-            return (composite.call)(self, inputs.iter().copied().cloned().collect(), attrs, line);
-        }
-        let mut inputs: Vec<_> = inputs.iter().map(|&input| Input::Borrowed(input)).collect();
-        execute(self, &mut inputs, attrs, line)
     }
 
     /// Inference for a call that is known to fit the declaration.
@@ -376,7 +376,7 @@ impl Op {
     }
 }
 
-// A stand-in is set once, and its failures are caught where they happen.
+// Its only state is atomic.
 impl std::panic::RefUnwindSafe for Op {}
 
 /// Ops are equal only to themselves.

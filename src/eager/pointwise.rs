@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+pub(crate) use super::loops::{Pointwise, Signature};
 use super::{Call, Input};
 use crate::error::{Result, ensure};
 use crate::kernels::loops::Loop;
@@ -10,25 +11,6 @@ use crate::tensor::{DType, Spec, Tensor, layout};
 
 /// Below this size a pooled buffer is as good as the input's own.
 pub(crate) const SMALLEST_WORTH_REUSING: usize = 8 << 10;
-
-/// An elementwise op's loops.
-pub(crate) struct Pointwise {
-    /// Indexed by the operands' dtype. Half floats use the loop for f32.
-    pub(crate) loops: [Option<Loop>; DType::ALL.len()],
-    pub(crate) signature: Signature,
-    /// Roughly how many additions one element takes, which decides when threads pay.
-    pub(crate) cost: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Signature {
-    /// The inputs and the output have one dtype.
-    Same,
-    /// The output is bool.
-    Predicate,
-    /// The first input is bool.
-    Choice,
-}
 
 impl Pointwise {
     #[inline]

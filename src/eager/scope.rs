@@ -1,11 +1,10 @@
 //! Which backend runs an op: that of the thread's newest scope, or else that of its inputs.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::backend::{Backend, Runner, owner};
-use super::call::Input;
 use super::context::CONTEXT;
-use super::op::{Line, Op};
+use super::op::{Input, Line, Op};
 use crate::error::Result;
 
 /// Sends every op on this thread to a backend, or with `None` to its inputs' own, until it is dropped. Scopes may end
@@ -61,10 +60,21 @@ impl Drop for Scope {
     }
 }
 
+/// The backend that holds the kernels which are registered for main memory.
+static MAIN_MEMORY: OnceLock<Arc<dyn Backend>> = OnceLock::new();
+
+/// From now on, the op goes through that backend.
+pub(crate) fn route_through(main_memory: Arc<dyn Backend>, op: &Op) {
+    MAIN_MEMORY.get_or_init(|| main_memory);
+    op.note_registered_kernel();
+}
+
 /// The backend that must run an op on these inputs, unless the built-in kernel does.
 #[inline]
 pub(super) fn backend_for(op: &'static Op, inputs: &mut [Input], line: Line) -> Result<Option<Arc<dyn Backend>>> {
-    let backend = Scope::current().or_else(|| inputs.iter().find_map(|input| owner(input))).or_else(|| op.stand_in());
+    let backend = Scope::current()
+        .or_else(|| inputs.iter().find_map(|input| owner(input)))
+        .or_else(|| op.has_registered_kernel().then(|| MAIN_MEMORY.get().cloned())?);
     let Some(backend) = backend else { return Ok(None) };
     Ok(match backend.place(op, inputs, line)? {
         Runner::This => Some(backend),

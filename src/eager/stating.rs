@@ -157,6 +157,6 @@ impl Op {
     /// Whether a call in main memory is just the op's own kernel, so that it may be fused.
     #[inline]
     pub(crate) fn runs_as_a_plain_kernel(&self) -> bool {
-        !self.has_stand_in() && self.facts.crossing.is_none()
+        !self.has_registered_kernel() && self.facts.crossing.is_none()
     }
 }

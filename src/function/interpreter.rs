@@ -49,7 +49,7 @@ impl Graph {
     /// Runs the kernels alone. Everything must be in main memory, and no observer listening.
     pub(super) fn run_kernels(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.evaluate(arguments, &mut |node, inputs| {
-            if node.op.has_stand_in() {
+            if node.op.has_registered_kernel() {
                 return node.replay(inputs);
             }
             run_inferred(node.op, inputs, &node.attrs, self.output_specs_of(node), node.line)

@@ -4,8 +4,11 @@ use crate::error::error;
 use crate::ops::validate::unravel;
 use crate::{DType, Result, Tensor};
 
-/// The values in `dtype`, in main memory. They may be rounded, but one that would overflow is `OutOfRange`.
-pub(crate) fn cast_in_range(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+/// The values in `dtype`, in main memory, to be stored. They may be rounded, and no gradient passes.
+///
+/// # Errors
+/// `OutOfRange` if one would overflow.
+pub fn cast_in_range(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     let tensor = tensor.fetched()?;
     if tensor.dtype() == dtype || dtype == DType::Bool {
         return Ok(tensor.in_dtype(dtype)?.into_owned());

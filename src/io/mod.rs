@@ -26,7 +26,7 @@ mod tensorboard;
 mod tensorflow;
 
 #[cfg(feature = "train")]
-pub(crate) use cast::cast_in_range;
+pub use cast::cast_in_range;
 pub use entry::Entry;
 pub use file::{Metadata, TensorFile};
 pub use load::{LoadOptions, LoadReport, load_tensors};

@@ -3,12 +3,12 @@
 //! Shapes are `[batch, channels, height, width]` and `[out, in / groups, height, width]`. Inputs may have any strides.
 //! Images come out channels-last, and weights row-major. No matrix of patches is ever built.
 
-use super::contraction::{Addend, Loop, Source, Strided, contract};
+use super::contraction::{Addend, AxisLoop, Source, StridedArray, contract};
 use super::pool::Scratch;
 use super::simd::Lane;
 use super::threads::parallel_chunks;
 
-pub(crate) type Image<'a, T> = Strided<'a, T, 4>;
+pub(crate) type Image<'a, T> = StridedArray<'a, T, 4>;
 
 /// Output position `o` and tap `t` meet input position `o * stride + t * dilation - padding`, along each axis.
 /// Whatever lies outside the input, on either side, counts as zero.
@@ -24,7 +24,7 @@ pub(crate) struct Geometry {
 pub(crate) fn convolve<T: Lane>(
     input: Image<T>,
     weight: Image<T>,
-    bias: Option<Strided<T, 1>>,
+    bias: Option<StridedArray<T, 1>>,
     geometry: Geometry,
     size: [usize; 2],
     out: &mut [T],
@@ -35,7 +35,7 @@ pub(crate) fn convolve<T: Lane>(
     let weight = arranged(weight, weight_copy);
     let shape = [input.shape[0], filters, size[0], size[1]];
     let loops = geometry.loops(shape, weight.shape, input.strides, weight.strides, channels_last(shape));
-    let mut loops = loops.map(|(len, strides)| Loop::new(len, strides));
+    let mut loops = loops.map(|(len, strides)| AxisLoop::new(len, strides));
     let ([_, group, filter, ..], (addend, bias_stride)) = (&mut loops, addend(bias));
     *group = group.with_addend(bias_stride * (filters / geometry.groups) as isize);
     *filter = filter.with_addend(bias_stride);
@@ -57,7 +57,7 @@ pub(crate) fn correlate<T: Lane>(
     let shape = [filters, input.shape[1] / geometry.groups, kernel[0], kernel[1]];
     let strides = [shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1].map(|stride| stride as isize);
     let loops = geometry.loops(upstream.shape, shape, input.strides, strides, upstream.strides);
-    let loops = loops.map(|(len, [input, weight, upstream])| Loop::new(len, [input, upstream, weight]));
+    let loops = loops.map(|(len, [input, weight, upstream])| AxisLoop::new(len, [input, upstream, weight]));
     contract(&loops, input.source, upstream.source, Addend::Zero, out);
 }
 
@@ -68,7 +68,7 @@ pub(crate) fn correlate<T: Lane>(
 pub(crate) fn convolve_transposed<T: Lane>(
     upstream: Image<T>,
     weight: Image<T>,
-    bias: Option<Strided<T, 1>>,
+    bias: Option<StridedArray<T, 1>>,
     geometry: Geometry,
     size: [usize; 2],
     out: &mut [T],
@@ -86,11 +86,11 @@ pub(crate) fn convolve_transposed<T: Lane>(
     let (from, by, to) = (upstream.strides, weight.strides, channels_last([batch, inputs * groups, size[0], size[1]]));
     let (group_filters, group_inputs) = ((filters / groups) as isize, inputs as isize);
     let channels = [
-        Loop::new(batch, [from[0], 0, to[0]]),
-        Loop::new(groups, [from[1] * group_filters, by[0] * group_filters, group_inputs])
+        AxisLoop::new(batch, [from[0], 0, to[0]]),
+        AxisLoop::new(groups, [from[1] * group_filters, by[0] * group_filters, group_inputs])
             .with_addend(bias_stride * group_inputs),
-        Loop::new(filters / groups, [from[1], by[0], 0]),
-        Loop::new(inputs, [0, by[1], 1]).with_addend(bias_stride),
+        AxisLoop::new(filters / groups, [from[1], by[0], 0]),
+        AxisLoop::new(inputs, [0, by[1], 1]).with_addend(bias_stride),
     ];
     for row in 0..stride[0].min(size[0]) {
         for column in 0..stride[1].min(size[1]) {
@@ -107,8 +107,11 @@ pub(crate) fn convolve_transposed<T: Lane>(
                 }
                 let step = second.zip(first).map_or(0, |(second, first)| second - first);
                 loops.extend([
-                    Loop::new((size[at] - phase).div_ceil(stride), [from[axis], 0, to[axis] * stride as isize]),
-                    Loop::new(count, [-from[axis] * (step * dilation / stride) as isize, by[axis] * step as isize, 0]),
+                    AxisLoop::new((size[at] - phase).div_ceil(stride), [from[axis], 0, to[axis] * stride as isize]),
+                    AxisLoop::new(
+                        count,
+                        [-from[axis] * (step * dilation / stride) as isize, by[axis] * step as isize, 0],
+                    ),
                 ]);
             }
             let out = &mut out[row * to[2] as usize + column * to[3] as usize..];
@@ -147,7 +150,7 @@ impl Geometry {
     }
 }
 
-fn addend<T>(bias: Option<Strided<T, 1>>) -> (Addend<T>, isize) {
+fn addend<T>(bias: Option<StridedArray<T, 1>>) -> (Addend<T>, isize) {
     bias.map_or((Addend::Zero, 0), |bias| (Addend::Bias(bias.source), bias.strides[0]))
 }
 

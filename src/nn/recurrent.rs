@@ -120,7 +120,7 @@ fn gates<const N: usize>(joined: &Tensor) -> [Tensor; N] {
 }
 
 /// One time step: the next state, from the gates' terms that are due to the input and to the hidden values.
-type Step<const N: usize> = fn(&Tensor, Tensor, &[Tensor; N]) -> [Tensor; N];
+type Recurrence<const N: usize> = fn(&Tensor, Tensor, &[Tensor; N]) -> [Tensor; N];
 
 const NAMES: [&str; 4] = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"];
 
@@ -148,7 +148,7 @@ impl Stack {
         x: &Tensor,
         state: Option<&[Tensor; N]>,
         mode: Mode,
-        step: Step<N>,
+        step: Recurrence<N>,
     ) -> (Tensor, [Tensor; N]) {
         let &[batch, (1..), _] = x.shape() else {
             panic!("a recurrent layer needs [batch, time, features] with some time steps, but got {:?}", x.shape())
@@ -189,7 +189,7 @@ fn sweep<const N: usize>(
     x: &Tensor,
     state: &mut [Tensor; N],
     backwards: bool,
-    step: Step<N>,
+    step: Recurrence<N>,
 ) -> Tensor {
     let [weight_ih, weight_hh, bias_ih, bias_hh] = cell.each_ref().map(Variable::read);
     // The inputs' terms need no state, so they are one large product. Each is replaced by the output of its step.

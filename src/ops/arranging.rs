@@ -108,7 +108,7 @@ impl Tensor {
         };
         let (kept, background) = (
             self.slice(inset(-1, self.shape())),
-            value.beside(self.dtype()).into_owned().placed_like(self).broadcast_to(&padded),
+            value.into_input(self.dtype()).into_owned().placed_like(self).broadcast_to(&padded),
         );
         run(&SLICE_ASSIGN, [background.into(), kept.into()], range_attrs(&inset(1, &padded)))
     }

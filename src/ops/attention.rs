@@ -58,7 +58,7 @@ impl AttentionOptions {
     #[track_caller]
     pub fn mask(self, mask: impl Operand) -> Self {
         let dtype = mask.dtype();
-        Self { mask: Some(mask.beside(dtype).into_owned()), ..self }
+        Self { mask: Some(mask.into_input(dtype).into_owned()), ..self }
     }
 
     /// Whether query `i` sees only the keys up to `i`.
@@ -103,7 +103,7 @@ impl Tensor {
     /// If the shapes or dtypes do not fit each other.
     #[track_caller]
     pub fn attention(&self, key: impl Operand, value: impl Operand, options: AttentionOptions) -> Tensor {
-        self.attended(&key.beside(self.dtype()), &value.beside(self.dtype()), options)
+        self.attended(&key.into_input(self.dtype()), &value.into_input(self.dtype()), options)
     }
 
     /// The weights that [`attention`](Self::attention) gives each key, `[.., queries, keys]`, to look at or to drop out.
@@ -112,7 +112,7 @@ impl Tensor {
     /// If the shapes or dtypes do not fit each other. Keys need one head, or as many as the queries.
     #[track_caller]
     pub fn attention_weights(&self, key: impl Operand, options: AttentionOptions) -> Tensor {
-        let key = key.beside(self.dtype());
+        let key = key.into_input(self.dtype());
         let given: Vec<&Tensor> = [self, &key, &key].into_iter().chain(&options.mask).collect();
         let checked = leading_axes(&given).and_then(|_| same_float(&[self.spec(), key.spec()]));
         or_refuse("AttentionWeights", &given, checked);

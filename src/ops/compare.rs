@@ -87,7 +87,7 @@ impl Tensor {
     pub fn select(&self, if_true: impl Operand, if_false: impl Operand) -> Tensor {
         let follows = if_true.literal().is_some() && (if_false.literal().is_none() || !if_true.dtype().is_float());
         let dtype = if follows { if_false.dtype() } else { if_true.dtype() };
-        run(&SELECT, [self.into(), if_true.beside(dtype), if_false.beside(dtype)], attrs!())
+        run(&SELECT, [self.into(), if_true.into_input(dtype), if_false.into_input(dtype)], attrs!())
     }
 }
 

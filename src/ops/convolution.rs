@@ -193,7 +193,7 @@ macro_rules! convolutions {
             /// If the shapes, dtypes and options do not fit each other, or the output would have no positions.
             #[track_caller]
             pub fn $name(&self, weight: impl Operand, bias: impl MaybeOperand, options: impl AsRef<ConvOptions>) -> Tensor {
-                let (weight, bias) = (weight.beside(self.dtype()), bias.maybe_beside(self.dtype()));
+                let (weight, bias) = (weight.into_input(self.dtype()), bias.into_optional_input(self.dtype()));
                 self.convolved(&$OP, $axes, weight, bias, options.as_ref())
             }
         )+}

@@ -22,7 +22,7 @@ impl Tensor {
     /// If the memory cannot be had, stating its size; or if `value` does not fit `dtype`.
     #[track_caller]
     pub fn full(shape: impl AsRef<[usize]>, value: impl Scalar, dtype: DType) -> Tensor {
-        value.beside(dtype).broadcast_to(shape).contiguous()
+        value.into_input(dtype).broadcast_to(shape).contiguous()
     }
 
     /// A tensor of zeros.
@@ -40,7 +40,7 @@ impl Tensor {
     /// The identity matrix.
     #[track_caller]
     pub fn eye(size: usize, dtype: DType) -> Tensor {
-        1.beside(dtype).broadcast_to([size]).diag_embed(0)
+        1.into_input(dtype).broadcast_to([size]).diag_embed(0)
     }
 
     /// `start`, `start + step` and so on, up to but without `stop`.
@@ -56,7 +56,7 @@ impl Tensor {
     #[track_caller]
     pub fn arange(start: impl Scalar, stop: impl Scalar, step: impl Scalar, dtype: DType) -> Tensor {
         let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
-        let arguments = [start.beside(wide), stop.beside(wide), step.beside(wide)];
+        let arguments = [start.into_input(wide), stop.into_input(wide), step.into_input(wide)];
         let values = match dtype.is_float() {
             true => float_steps(arguments.map(|x| x.item())),
             false => integer_steps(arguments.map(|x| x.item()), dtype),
@@ -73,7 +73,7 @@ impl Tensor {
     /// `value` in this tensor's shape and dtype, on its device.
     #[track_caller]
     pub fn full_like(&self, value: impl Scalar) -> Tensor {
-        value.beside(self.dtype()).into_owned().placed_like(self).broadcast_to(self.shape()).contiguous()
+        value.into_input(self.dtype()).into_owned().placed_like(self).broadcast_to(self.shape()).contiguous()
     }
 
     /// Zeros in this tensor's shape and dtype, on its device.

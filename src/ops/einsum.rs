@@ -31,7 +31,7 @@ impl Tensor {
         let mut tensors = Vec::new();
         for operand in operands {
             let dtype = operand.dtype();
-            tensors.push(operand.beside(dtype).into_owned());
+            tensors.push(operand.into_input(dtype).into_owned());
         }
         einsum(equation, &tensors)
     }

@@ -64,7 +64,7 @@ macro_rules! elementwise {
         #[inline]
         pub fn $method(&self $(, $other: impl $crate::Operand)*) -> $crate::Tensor {
             let scalars = [None $(, $other.beside_halves(self.dtype()))*];
-            $crate::ops::operand::run_with_scalars(&$OP, [self.into() $(, $other.beside(self.dtype()))*], scalars)
+            $crate::ops::operand::run_with_scalars(&$OP, [self.into() $(, $other.into_input(self.dtype()))*], scalars)
         }
     };
 }

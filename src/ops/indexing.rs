@@ -106,7 +106,7 @@ impl Tensor {
     /// [`take`](Self::take), with an error in place of the panic: `OutOfRange` for a bad index.
     #[track_caller]
     pub fn try_take(&self, indices: impl Operand, axis: isize) -> Result<Tensor> {
-        try_run(&TAKE, [self.into(), indices.beside(DType::I64)], attrs!(axis = axis))
+        try_run(&TAKE, [self.into(), indices.into_input(DType::I64)], attrs!(axis = axis))
     }
 
     /// One element for each index: with axis 1, `out[i][j] = self[i][indices[i][j]]`. The indices have this tensor's
@@ -129,7 +129,7 @@ impl Tensor {
     /// [`gather`](Self::gather), with an error in place of the panic: `OutOfRange` for a bad index.
     #[track_caller]
     pub fn try_gather(&self, indices: impl Operand, axis: isize) -> Result<Tensor> {
-        try_run(&GATHER, [self.into(), indices.beside(DType::I64)], attrs!(axis = axis))
+        try_run(&GATHER, [self.into(), indices.into_input(DType::I64)], attrs!(axis = axis))
     }
 
     /// This tensor, with `values` added at the places that [`gather`](Self::gather) would read. Repeated indices add
@@ -139,7 +139,7 @@ impl Tensor {
     /// If an index is negative or past the end.
     #[track_caller]
     pub fn scatter_add(&self, indices: impl Operand, values: impl Operand, axis: isize) -> Tensor {
-        let (indices, mut values) = (indices.beside(DType::I64), values.beside(self.dtype()));
+        let (indices, mut values) = (indices.into_input(DType::I64), values.into_input(self.dtype()));
         let covers = values.shape().iter().zip(indices.shape()).all(|(size, needed)| size >= needed);
         if values.rank() == 0 {
             values = values.into_owned().placed_like(self).broadcast_to(indices.shape()).into();

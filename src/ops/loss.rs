@@ -141,7 +141,7 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropy_with(&self, target: impl Operand, options: impl Into<CrossEntropyOptions>) -> Tensor {
         let dtype = target.dtype();
-        cross_entropy(self, &target.beside(dtype), &options.into())
+        cross_entropy(self, &target.into_input(dtype), &options.into())
     }
 
     /// The mean binary cross-entropy between the sigmoid of these logits and probabilities of the same shape.
@@ -235,11 +235,11 @@ impl Tensor {
     #[track_caller]
     fn paired(&self, name: &str, target: impl Operand) -> (Tensor, Tensor) {
         if target.literal().is_some() {
-            let target = target.beside(self.dtype().widened()).into_owned();
+            let target = target.into_input(self.dtype().widened()).into_owned();
             or_refuse(name, &[self, &target], same_float(&[self.spec()]));
             return (self.widened(), target);
         }
-        let target = target.beside(self.dtype());
+        let target = target.into_input(self.dtype());
         let checked = same_float(&[self.spec(), target.spec()]).and_then(|()| {
             ensure!(self.shape() == target.shape(), "the shapes differ, and a loss does not broadcast");
             Ok(())

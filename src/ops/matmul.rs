@@ -9,7 +9,7 @@ use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, Primitive, attrs, define_ops, run_all, run_with_optional};
 use crate::error::{OrPanic, Result, ensure};
-use crate::kernels::contraction::{Addend, Loop, contract, contract_integers};
+use crate::kernels::contraction::{Addend, AxisLoop, contract, contract_integers};
 use crate::kernels::simd::Lane;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
 
@@ -76,7 +76,8 @@ impl Tensor {
     #[track_caller]
     pub fn linear(&self, weight: impl Operand, bias: impl MaybeOperand) -> Tensor {
         let dtype = self.dtype();
-        run_with_optional(&LINEAR, [self.into(), weight.beside(dtype)], bias.maybe_beside(dtype), attrs!()).or_panic()
+        run_with_optional(&LINEAR, [self.into(), weight.into_input(dtype)], bias.into_optional_input(dtype), attrs!())
+            .or_panic()
     }
 }
 
@@ -157,13 +158,13 @@ impl Equation {
         Ok(vec![inputs[0].with_shape(shape)])
     }
 
-    fn loops(&self, left: &Tensor, right: &Tensor, out: &Tensor, bias: Option<&Tensor>) -> SmallVec<[Loop; 8]> {
+    fn loops(&self, left: &Tensor, right: &Tensor, out: &Tensor, bias: Option<&Tensor>) -> SmallVec<[AxisLoop; 8]> {
         let bias = bias.map(|bias| layout::broadcast_strides(bias.shape(), bias.strides(), out.shape()));
         let each = |&label: &i64| {
             let stride = |labels, strides| labelled(labels, strides, label).unwrap_or(0);
             let strides = [(&self.left, left), (&self.right, right), (&self.output, out)];
             let len = self.size(label, left.shape(), right.shape()).unwrap_or(1);
-            Loop::new(len, strides.map(|(labels, tensor)| stride(labels, tensor.strides())))
+            AxisLoop::new(len, strides.map(|(labels, tensor)| stride(labels, tensor.strides())))
                 .with_addend(bias.as_ref().map_or(0, |strides| stride(&self.output, strides)))
         };
         self.left.iter().chain(self.right.iter().filter(|label| !self.left.contains(label))).map(each).collect()

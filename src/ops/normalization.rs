@@ -141,7 +141,7 @@ impl Tensor {
     /// A weight or bias, with a single value repeated for each index of an axis.
     #[track_caller]
     fn per_index<'a>(&self, axis: isize, values: impl Operand + 'a) -> Input<'a> {
-        let values = values.beside(self.dtype());
+        let values = values.into_input(self.dtype());
         match if axis < 0 { self.shape().last() } else { self.shape().get(axis as usize) } {
             Some(&len) if values.rank() == 0 || (values.shape() == [1] && len != 1) => {
                 values.into_owned().placed_like(self).broadcast_to([len]).into()

@@ -32,7 +32,7 @@ pub trait IntoInput {
     }
 
     #[track_caller]
-    fn beside<'a>(self, dtype: DType) -> Input<'a>
+    fn into_input<'a>(self, dtype: DType) -> Input<'a>
     where
         Self: 'a;
 }
@@ -44,23 +44,23 @@ impl<T: IntoOptionalInput> MaybeOperand for T {}
 
 pub trait IntoOptionalInput {
     #[track_caller]
-    fn maybe_beside<'a>(self, dtype: DType) -> Option<Input<'a>>
+    fn into_optional_input<'a>(self, dtype: DType) -> Option<Input<'a>>
     where
         Self: 'a;
 }
 
 impl<T: IntoInput> IntoOptionalInput for T {
-    fn maybe_beside<'a>(self, dtype: DType) -> Option<Input<'a>>
+    fn into_optional_input<'a>(self, dtype: DType) -> Option<Input<'a>>
     where
         Self: 'a,
     {
-        Some(self.beside(dtype))
+        Some(self.into_input(dtype))
     }
 }
 
 /// With only one kind of `Option`, a bare `None` needs no type.
 impl IntoOptionalInput for Option<Tensor> {
-    fn maybe_beside<'a>(self, _: DType) -> Option<Input<'a>> {
+    fn into_optional_input<'a>(self, _: DType) -> Option<Input<'a>> {
         self.map(Input::Owned)
     }
 }
@@ -71,7 +71,7 @@ impl IntoInput for Tensor {
     }
 
     #[inline]
-    fn beside<'a>(self, _: DType) -> Input<'a> {
+    fn into_input<'a>(self, _: DType) -> Input<'a> {
         Input::Owned(self)
     }
 }
@@ -82,7 +82,7 @@ impl IntoInput for &Tensor {
     }
 
     #[inline]
-    fn beside<'a>(self, _: DType) -> Input<'a>
+    fn into_input<'a>(self, _: DType) -> Input<'a>
     where
         Self: 'a,
     {
@@ -123,7 +123,7 @@ macro_rules! scalars {
             }
 
             #[inline]
-            fn beside<'a>(self, $to: DType) -> Input<'a> {
+            fn into_input<'a>(self, $to: DType) -> Input<'a> {
                 let $value = self;
                 Input::Owned($convert.or_panic())
             }
@@ -164,7 +164,7 @@ fn integer(value: i128, dtype: DType) -> Result<Tensor> {
 pub(crate) fn run_binary(op: &'static Op, left: impl Operand, right: impl Operand) -> Tensor {
     let (left_dtype, right_dtype) = (left.dtype(), right.dtype());
     let scalars = [left.beside_halves(right_dtype), right.beside_halves(left_dtype)];
-    run_with_scalars(op, [left.beside(right_dtype), right.beside(left_dtype)], scalars)
+    run_with_scalars(op, [left.into_input(right_dtype), right.into_input(left_dtype)], scalars)
 }
 
 /// Runs an elementwise op, given the values of those inputs that were scalars [beside halves](IntoInput::beside_halves).
@@ -237,7 +237,7 @@ macro_rules! operators {
             #[track_caller]
             fn neg(self) -> Tensor {
                 let dtype = IntoInput::dtype(&self);
-                run(&NEG, [self.beside(dtype)], attrs!())
+                run(&NEG, [self.into_input(dtype)], attrs!())
             }
         }
     };
@@ -278,7 +278,7 @@ macro_rules! assigning_operators {
                 if right.beside_halves(Tensor::dtype(self)).is_some() {
                     return *self = run_binary(&$OP, &*self, right);
                 }
-                try_update(&$OP, self, right.beside(Tensor::dtype(self)), &attrs!()).or_panic();
+                try_update(&$OP, self, right.into_input(Tensor::dtype(self)), &attrs!()).or_panic();
             }
         }
     )+};

@@ -141,7 +141,8 @@ impl Tensor {
     /// A new tensor, in which the part that [`at`](Self::at) would give is replaced by `values`, broadcast to fit.
     #[track_caller]
     pub fn with_slice(&self, subscripts: impl Subscripts, values: impl Operand) -> Tensor {
-        let (values, ranges) = assignment("WithSlice", self, &subscripts.to_subscripts(), values.beside(self.dtype()));
+        let (values, ranges) =
+            assignment("WithSlice", self, &subscripts.to_subscripts(), values.into_input(self.dtype()));
         run(&SLICE_ASSIGN, [self.into(), values.into()], ranges)
     }
 }

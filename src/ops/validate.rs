@@ -96,7 +96,7 @@ impl Tensor {
     /// `InvalidArgument`, with the label, how many values are not close, the first, and this line.
     #[track_caller]
     pub fn check_close(&self, expected: impl Operand, relative: f64, absolute: f64, label: &str) -> Result<Tensor> {
-        let expected = expected.beside(self.dtype()).stop_gradient();
+        let expected = expected.into_input(self.dtype()).stop_gradient();
         try_run(
             &CHECK_CLOSE,
             [self.into(), expected.into()],

@@ -53,7 +53,7 @@ impl Rng {
     /// If a probability is outside 0 to 1.
     #[track_caller]
     pub fn bernoulli(&self, shape: impl AsRef<[usize]>, probability: impl Operand) -> Tensor {
-        let probability = probability.beside(DType::F64);
+        let probability = probability.into_input(DType::F64);
         let inputs = [self.next_stream().placed_like(&probability).into(), probability];
         run(&RANDOM_BERNOULLI, inputs, attrs!(shape = shape.as_ref()))
     }
@@ -71,7 +71,7 @@ impl Rng {
     /// If a row holds NaN or +∞, or nothing above -∞.
     #[track_caller]
     pub fn categorical(&self, logits: impl Operand) -> Tensor {
-        let logits = logits.beside(DType::F64);
+        let logits = logits.into_input(DType::F64);
         run(&RANDOM_CATEGORICAL, [self.next_stream().placed_like(&logits).into(), logits], attrs!())
     }
 }

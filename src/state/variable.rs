@@ -223,26 +223,26 @@ impl Variable {
     /// Unless `value` has the variable's dtype, and is of its shape or a scalar.
     #[track_caller]
     pub fn assign(&self, value: impl Operand) {
-        self.update(&ASSIGN, value.beside(self.dtype()));
+        self.update(&ASSIGN, value.into_input(self.dtype()));
     }
 
     /// Adds to the value, as one step that other threads cannot interrupt, and in place unless a read of it is alive.
     #[track_caller]
     pub fn assign_add(&self, delta: impl Operand) {
-        self.update(&ASSIGN_ADD, delta.beside(self.dtype()));
+        self.update(&ASSIGN_ADD, delta.into_input(self.dtype()));
     }
 
     /// Subtracts from the value, in the manner of [`assign_add`](Self::assign_add).
     #[track_caller]
     pub fn assign_sub(&self, delta: impl Operand) {
-        self.update(&ASSIGN_SUB, delta.beside(self.dtype()));
+        self.update(&ASSIGN_SUB, delta.into_input(self.dtype()));
     }
 
     /// Replaces the part that [`Tensor::at`] would give by `values`, broadcast to fit. It works in place unless a read
     /// of the variable is alive, so filling a cache row by row costs only the rows.
     #[track_caller]
     pub fn assign_slice(&self, subscripts: impl Subscripts, values: impl Operand) {
-        let values = values.beside(self.dtype());
+        let values = values.into_input(self.dtype());
         let (values, ranges) = assignment("AssignSlice", self.handle(), &subscripts.to_subscripts(), values);
         run_all(&ASSIGN_SLICE, vec![self.handle().into(), values.into()], ranges).or_panic();
     }
@@ -326,7 +326,7 @@ impl IntoInput for &Variable {
         self.handle.dtype()
     }
 
-    fn beside<'a>(self, _: DType) -> Input<'a> {
+    fn into_input<'a>(self, _: DType) -> Input<'a> {
         Input::Owned(self.read())
     }
 }
@@ -334,7 +334,7 @@ impl IntoInput for &Variable {
 operators!(&Variable);
 
 impl IntoOptionalInput for &Option<Variable> {
-    fn maybe_beside<'a>(self, _: DType) -> Option<Input<'a>> {
+    fn into_optional_input<'a>(self, _: DType) -> Option<Input<'a>> {
         Some(Input::Owned(self.as_ref()?.read()))
     }
 }

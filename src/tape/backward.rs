@@ -1,6 +1,6 @@
 //! The backward pass: runs a tape's records from newest to oldest, and adds up what their gradient functions return.
 
-use super::graph::{Kind, RECORDS_AHEAD, Record};
+use super::history::{Kind, RECORDS_AHEAD, Record};
 use super::strong_zeros::Mending;
 use crate::eager::context::Stage;
 use crate::eager::observers::{Audience, Derivative, Pass};

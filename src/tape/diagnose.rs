@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use super::graph::{Kind, Record};
+use super::history::{Kind, Record};
 use super::slots::NO_SLOT;
 use super::sources::{Source, Unconnected};
 use crate::eager::{Line, Op};

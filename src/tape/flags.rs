@@ -2,7 +2,7 @@
 
 use super::backward::BackwardPass;
 use super::composite::{Demand, Derivatives, Pull};
-use super::graph::Record;
+use super::history::Record;
 use crate::eager::context::Stage;
 use crate::eager::observers::Pass;
 use crate::eager::{Attr, Op};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::backward::BackwardPass;
 use super::diagnose::{Request, declined};
-use super::graph::{Graph, Kind};
+use super::history::{History, Kind};
 use super::slots::Standing;
 use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
@@ -46,7 +46,7 @@ impl UnwindSafe for GradientTape {}
 impl RefUnwindSafe for GradientTape {}
 
 pub(super) struct Recorder {
-    graph: RefCell<Graph>,
+    history: RefCell<History>,
     pub(super) registry: Arc<GradientRegistry>,
     /// `None` leaves it to the modes of each backward pass.
     strong_zeros: Option<bool>,
@@ -54,15 +54,15 @@ pub(super) struct Recorder {
 
 impl Observer for Recorder {
     fn needs_input(&self, op: &'static Op, inputs: &[Input], index: usize) -> bool {
-        self.registry.rule(op).is_some_and(|rule| self.graph.borrow().would_save(rule, inputs, index))
+        self.registry.rule(op).is_some_and(|rule| self.history.borrow().would_save(rule, inputs, index))
     }
 
     fn tracks(&self, tensor: &Header) -> bool {
-        self.graph.borrow().tracks(tensor)
+        self.history.borrow().tracks(tensor)
     }
 
     fn observe(&self, event: &Event) -> Result<()> {
-        self.graph.borrow_mut().record(event, self.registry.rule(event.op));
+        self.history.borrow_mut().record(event, self.registry.rule(event.op));
         Ok(())
     }
 }
@@ -99,7 +99,7 @@ impl TapeOptions {
     /// Starts recording.
     pub fn start(self) -> GradientTape {
         GradientTape(Registration::new(Role::Tape, |epoch| Recorder {
-            graph: RefCell::new(Graph::new(epoch, self.watch_variables)),
+            history: RefCell::new(History::new(epoch, self.watch_variables)),
             registry: self.registry,
             strong_zeros: self.strong_zeros.or(Modes::current().strong_zeros.then_some(true)),
         }))
@@ -125,7 +125,7 @@ impl GradientTape {
     pub fn watch(&self, sources: impl Sources) {
         for Source { tensor, .. } in Source::list(&sources) {
             assert!(tensor.dtype().is_float(), "cannot watch {}: only floats have gradients", tensor.spec());
-            self.graph().borrow_mut().watch(&tensor, Location::caller());
+            self.history().borrow_mut().watch(&tensor, Location::caller());
             Scope::note_watched(&tensor);
         }
     }
@@ -137,7 +137,7 @@ impl GradientTape {
 
     /// Forgets all records and watches, frees what they held, and goes on recording.
     pub fn reset(&self) {
-        let forgotten = self.graph().borrow_mut().take();
+        let forgotten = self.history().borrow_mut().take();
         drop(forgotten);
     }
 
@@ -172,7 +172,7 @@ impl GradientTape {
 
     /// Whether every op that a gradient could pass through meets a test.
     pub(crate) fn holds_only(&self, test: fn(&Op) -> bool) -> bool {
-        self.graph().borrow().records.iter().all(|record| !matches!(record.kind, Kind::Op(op) if !test(op)))
+        self.history().borrow().records.iter().all(|record| !matches!(record.kind, Kind::Op(op) if !test(op)))
     }
 
     /// Records an op as if it had just run.
@@ -187,12 +187,12 @@ impl GradientTape {
         sources: Vec<Option<(Tensor, Option<Tensor>)>>,
     ) -> Result<Vec<Partial>> {
         self.0.end();
-        let mut graph = self.graph().borrow_mut().take();
+        let mut history = self.history().borrow_mut().take();
         let slot_of =
-            |tensor: &Tensor| graph.slots.find(tensor.header()).filter(|it| it.1 == Standing::Tracked).map(|it| it.0);
+            |tensor: &Tensor| history.slots.find(tensor.header()).filter(|it| it.1 == Standing::Tracked).map(|it| it.0);
         let slots: Vec<_> = sources.iter().map(|source| slot_of(&source.as_ref()?.0)).collect();
-        let (slot_count, registry) = (graph.slots.len(), &*self.0.observer.registry);
-        let mut pass = BackwardPass::new(&mut graph.records, slot_count, slots.iter().flatten().copied(), registry);
+        let (slot_count, registry) = (history.slots.len(), &*self.0.observer.registry);
+        let mut pass = BackwardPass::new(&mut history.records, slot_count, slots.iter().flatten().copied(), registry);
         for (source, slot) in sources.into_iter().zip(&slots) {
             if let Some(((source, total), slot)) = source.zip(*slot) {
                 pass.add_partial(slot, source.spec(), Partial::ABSENT.plus(total));
@@ -203,12 +203,12 @@ impl GradientTape {
                 pass.add_partial(pass.total(slot).forwarded_to.unwrap_or(slot), target.spec(), seed.clone());
             }
         }
-        pass.run(&mut graph.records)?;
+        pass.run(&mut history.records)?;
         Ok(slots.into_iter().map(|slot| slot.map_or(Partial::ABSENT, |slot| pass.partial(slot))).collect())
     }
 
-    pub(super) fn graph(&self) -> &RefCell<Graph> {
-        &self.0.observer.graph
+    pub(super) fn history(&self) -> &RefCell<History> {
+        &self.0.observer.history
     }
 
     #[track_caller]
@@ -224,7 +224,7 @@ impl GradientTape {
         retain: bool,
     ) -> Result<Vec<Option<Tensor>>> {
         let (registry, _in_place) = (&*self.0.observer.registry, Stage::current().following_inputs().enter());
-        let mut graph = self.graph().borrow_mut();
+        let mut history = self.history().borrow_mut();
         let (mut target_slots, mut seeds) = (Vec::new(), Vec::new());
         for (index, &(target, seed)) in targets.iter().enumerate() {
             let seed = seed.cloned().unwrap_or_else(|| Tensor::repeated(1.0, target.spec()));
@@ -234,22 +234,22 @@ impl GradientTape {
                 target.spec(),
                 seed.spec()
             );
-            if let Some((slot, _)) = graph.meet(target, Location::caller()) {
+            if let Some((slot, _)) = history.meet(target, Location::caller()) {
                 target_slots.push(slot);
                 seeds.push((seed, target));
             }
         }
-        let tracked_slot = |source: &Source| match graph.slots.find(source.tensor.header())? {
+        let tracked_slot = |source: &Source| match history.slots.find(source.tensor.header())? {
             (slot, Standing::Tracked) => Some(slot),
             _ => None,
         };
         let source_slots: Vec<_> = sources.iter().map(tracked_slot).collect();
-        let slot_count = graph.slots.len();
+        let slot_count = history.slots.len();
         let reached = Request {
-            records: &graph.records,
+            records: &history.records,
             slot_count,
             registry,
-            forgotten_cut: graph.forgotten_cut,
+            forgotten_cut: history.forgotten_cut,
             targets: &target_slots,
             sources,
             source_slots: &source_slots,
@@ -258,10 +258,10 @@ impl GradientTape {
 
         // The pass works on records of its own, since a tape that is kept goes on recording meanwhile.
         let mut records = match retain {
-            true => graph.records.iter().filter(|record| record.is_on_the_way(&reached)).cloned().collect(),
-            false => std::mem::take(&mut graph.records),
+            true => history.records.iter().filter(|record| record.is_on_the_way(&reached)).cloned().collect(),
+            false => std::mem::take(&mut history.records),
         };
-        drop(graph);
+        drop(history);
         let _modes = self.0.observer.strong_zeros.map(|strong| Modes::current().with_strong_zeros(strong).enter());
         let mut pass = BackwardPass::new(&mut records, slot_count, source_slots.iter().flatten().copied(), registry);
         for (slot, (seed, target)) in target_slots.into_iter().zip(seeds) {
@@ -298,6 +298,6 @@ impl Default for GradientTape {
 
 impl fmt::Debug for GradientTape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GradientTape").field("records", &self.graph().borrow().records.len()).finish()
+        f.debug_struct("GradientTape").field("records", &self.history().borrow().records.len()).finish()
     }
 }

@@ -7,7 +7,7 @@ use std::panic::Location;
 use hashbrown::HashSet;
 
 use super::GradientTape;
-use super::graph::{Kind, Record};
+use super::history::{Kind, Record};
 use super::slots::NO_SLOT;
 use crate::eager::Op;
 use crate::gradients::Edge;
@@ -73,7 +73,7 @@ impl GradientTape {
             let (inputs, outputs) = (record.inputs().iter().map(id), record.outputs().iter().map(describe));
             Some(TapeRecord { op, inputs: inputs.collect(), outputs: outputs.collect(), location: record.line })
         };
-        self.graph().borrow().records.iter().filter_map(public).collect()
+        self.history().borrow().records.iter().filter_map(public).collect()
     }
 
     /// The bytes of the tensors that the tape keeps for gradient functions, by op type.
@@ -81,7 +81,7 @@ impl GradientTape {
     /// Values that several ops saved, in whatever shape, count for the first of them.
     pub fn saved_bytes(&self) -> BTreeMap<&'static str, usize> {
         let (mut bytes, mut seen) = (BTreeMap::new(), HashSet::new());
-        for record in &self.graph().borrow().records {
+        for record in &self.history().borrow().records {
             let Kind::Op(op) = record.kind else { continue };
             let total = bytes.entry(op.name()).or_default();
             record.visit_saved(&mut |tensor| {
@@ -94,9 +94,9 @@ impl GradientTape {
 
     /// The tape in Graphviz's language, for `dot -Tsvg`. Ops that no gradient passes through are dashed.
     pub fn to_dot(&self) -> String {
-        let graph = self.graph().borrow();
-        let (mut dot, mut makers) = ("digraph tape {\n  node [shape=box];\n".to_owned(), vec![0; graph.slots.len()]);
-        for (index, record) in graph.records.iter().enumerate() {
+        let history = self.history().borrow();
+        let (mut dot, mut makers) = ("digraph tape {\n  node [shape=box];\n".to_owned(), vec![0; history.slots.len()]);
+        for (index, record) in history.records.iter().enumerate() {
             let (name, style) = match record.kind {
                 Kind::Op(op) => (op.name(), ""),
                 Kind::Note(op) => (op.name(), ", style=dashed"),

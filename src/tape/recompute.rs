@@ -73,7 +73,7 @@ struct Lister {
 /// The ops since the tapes were last told anything. Values are numbered as they are met.
 #[derive(Default)]
 struct Listing {
-    steps: Vec<Step>,
+    steps: Vec<ListedOp>,
     numbers: HashMap<TensorId, usize>,
     /// Values that no step makes.
     inputs: Vec<(usize, Tensor)>,
@@ -82,7 +82,7 @@ struct Listing {
     next_sweep: usize,
 }
 
-struct Step {
+struct ListedOp {
     op: &'static Op,
     attrs: Attrs,
     line: Line,
@@ -167,12 +167,19 @@ impl Listing {
         let last = event.outputs.iter().fold(0, |_, output| number(output, &mut self.made));
         let outputs = last + 1 - event.outputs.len()..last + 1;
         let device = event.inputs.is_empty().then(|| owner(&event.outputs[0])).flatten();
-        self.steps.push(Step { op: event.op, attrs: event.attrs.clone(), line: event.line, inputs, device, outputs });
+        self.steps.push(ListedOp {
+            op: event.op,
+            attrs: event.attrs.clone(),
+            line: event.line,
+            inputs,
+            device,
+            outputs,
+        });
     }
 }
 
 /// Which steps some values need, and how often each value is then used, counting once for being wanted.
-fn plan(steps: &[Step], values: usize, wanted: impl Iterator<Item = usize>) -> (Vec<bool>, Vec<u32>) {
+fn plan(steps: &[ListedOp], values: usize, wanted: impl Iterator<Item = usize>) -> (Vec<bool>, Vec<u32>) {
     let (mut needed, mut uses) = (vec![false; steps.len()], vec![0; values]);
     wanted.for_each(|number| uses[number] += 1);
     for (step, needed) in steps.iter().zip(&mut needed).rev() {
@@ -183,7 +190,7 @@ fn plan(steps: &[Step], values: usize, wanted: impl Iterator<Item = usize>) -> (
 }
 
 struct Program {
-    steps: Vec<Step>,
+    steps: Vec<ListedOp>,
     inputs: Vec<usize>,
     outputs: Vec<usize>,
     output_ids: Vec<TensorId>,
@@ -247,7 +254,7 @@ impl OwnGradient for Program {
         let wanted = self.outputs.iter().zip(reached).filter(|it| *it.1).map(|it| *it.0);
         let (_, uses) = plan(&self.steps, self.uses.len(), wanted);
         let is_used = |&index: &usize| uses[self.outputs[index]] > u32::from(reached[index]);
-        let within = |step: &Step| {
+        let within = |step: &ListedOp| {
             let reached: Vec<_> = step.outputs.clone().map(|number| uses[number] > 0).collect();
             <dyn OwnGradient>::of(&step.attrs)?.concealed(is_source, &reached)
         };

@@ -167,9 +167,9 @@ impl Tensor {
     }
 
     /// The same with the shape and strides, for a tensor with `N` axes.
-    pub(crate) fn array<T: Element, const N: usize>(&self) -> contraction::Strided<'_, T, N> {
+    pub(crate) fn array<T: Element, const N: usize>(&self) -> contraction::StridedArray<'_, T, N> {
         let strides = std::array::from_fn(|axis| self.strides()[axis]);
-        contraction::Strided { source: self.source(), shape: self.dims(), strides }
+        contraction::StridedArray { source: self.source(), shape: self.dims(), strides }
     }
 
     /// The bytes of a contiguous tensor.

@@ -56,7 +56,7 @@ pub(super) struct Body {
     pub(super) storage: Storage,
 }
 
-struct Node {
+struct Counted {
     counts: AtomicU64,
     header: Header,
     body: UnsafeCell<ManuallyDrop<Body>>,
@@ -76,10 +76,10 @@ struct Node {
 ///
 /// A wrong shape, axis or dtype is a bug in the caller: every op panics for one at the caller's line, with the op's
 /// type and its inputs' shapes and dtypes. [`run_op`](crate::run_op) returns the same as an error.
-pub struct Tensor(NonNull<Node>);
+pub struct Tensor(NonNull<Counted>);
 
 /// A weak reference to a tensor, which keeps its [`Header`] and none of its data.
-pub(crate) struct Identity(NonNull<Node>);
+pub(crate) struct Identity(NonNull<Counted>);
 
 // SAFETY: the counts are atomic, the header and body are `Send + Sync`, and they change only through a sole owner.
 unsafe impl Send for Tensor {}
@@ -114,7 +114,7 @@ impl Tensor {
         };
         let body = UnsafeCell::new(ManuallyDrop::new(Body { strides, storage }));
         // SAFETY: the memory is ours, and has a node's layout.
-        unsafe { node.write(Node { counts: AtomicU64::new(UNIQUE), header, body }) };
+        unsafe { node.write(Counted { counts: AtomicU64::new(UNIQUE), header, body }) };
         Self(node)
     }
 
@@ -177,13 +177,13 @@ impl Header {
     /// Asks for the tensor's node to be brought into the cache.
     #[inline]
     pub(crate) fn prefetch(&self) {
-        prefetch_node(std::ptr::from_ref(self).wrapping_byte_sub(std::mem::offset_of!(Node, header)).cast());
+        prefetch_node(std::ptr::from_ref(self).wrapping_byte_sub(std::mem::offset_of!(Counted, header)).cast());
     }
 }
 
 #[inline]
-fn prefetch_node(node: *const Node) {
-    prefetch(node, size_of::<Node>());
+fn prefetch_node(node: *const Counted) {
+    prefetch(node, size_of::<Counted>());
     // A node need not start on a cache line.
     prefetch(node.wrapping_add(1).wrapping_byte_sub(1), 1);
 }
@@ -230,7 +230,7 @@ impl Drop for Identity {
 /// # Safety
 /// No other tensor may refer to the node, and as for [`release`].
 #[inline(never)]
-unsafe fn drop_body(pointer: NonNull<Node>, held: u64) {
+unsafe fn drop_body(pointer: NonNull<Counted>, held: u64) {
     // SAFETY: only tensors reach the body.
     unsafe {
         ManuallyDrop::drop(&mut *node(&pointer).body.get());
@@ -241,7 +241,7 @@ unsafe fn drop_body(pointer: NonNull<Node>, held: u64) {
 /// # Safety
 /// The caller must own `held` of the node's counts, and gives them up.
 #[inline]
-unsafe fn release(pointer: NonNull<Node>, held: u64) {
+unsafe fn release(pointer: NonNull<Counted>, held: u64) {
     let counts = &node(&pointer).counts;
     if counts.load(Acquire) == held || counts.fetch_sub(held, AcqRel) == held {
         // SAFETY: this was the last reference, and the body is gone already.
@@ -253,13 +253,13 @@ unsafe fn release(pointer: NonNull<Node>, held: u64) {
 }
 
 #[inline]
-fn node(pointer: &NonNull<Node>) -> &Node {
+fn node(pointer: &NonNull<Counted>) -> &Counted {
     // SAFETY: the pointer is borrowed from a tensor or an identity, which keeps the node alive.
     unsafe { pointer.as_ref() }
 }
 
 #[inline]
-fn counted(pointer: NonNull<Node>, reference: u64) -> NonNull<Node> {
+fn counted(pointer: NonNull<Counted>, reference: u64) -> NonNull<Counted> {
     if node(&pointer).counts.fetch_add(reference, Relaxed) & OVERFLOW != 0 {
         std::process::abort(); // As `Arc` does: going on could free a node that is in use.
     }
@@ -305,27 +305,27 @@ pub(crate) fn as_another_thread<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-fn allocate() -> NonNull<Node> {
-    NonNull::from(Box::leak(Box::<Node>::new_uninit())).cast()
+fn allocate() -> NonNull<Counted> {
+    NonNull::from(Box::leak(Box::<Counted>::new_uninit())).cast()
 }
 
-fn deallocate(node: NonNull<Node>) {
+fn deallocate(node: NonNull<Counted>) {
     // SAFETY: the memory came from `allocate`, and holds nothing.
-    drop(unsafe { Box::from_raw(node.cast::<MaybeUninit<Node>>().as_ptr()) });
+    drop(unsafe { Box::from_raw(node.cast::<MaybeUninit<Counted>>().as_ptr()) });
 }
 
 /// Empty nodes, each holding the address of the next.
 struct SpareNodes {
-    first: Cell<Option<NonNull<Node>>>,
+    first: Cell<Option<NonNull<Counted>>>,
     count: Cell<usize>,
 }
 
 impl SpareNodes {
     #[inline]
-    fn pop(&self) -> Option<NonNull<Node>> {
+    fn pop(&self) -> Option<NonNull<Counted>> {
         let node = self.first.get()?;
         // SAFETY: `push` wrote the link.
-        let next: Option<NonNull<Node>> = unsafe { node.cast().read() };
+        let next: Option<NonNull<Counted>> = unsafe { node.cast().read() };
         // A long tape outgrows the caches, and its atomic counts wait for every store that misses.
         next.inspect(|next| prefetch_node(next.as_ptr()));
         self.first.set(next);
@@ -334,7 +334,7 @@ impl SpareNodes {
     }
 
     #[inline]
-    fn push(&self, node: NonNull<Node>) -> bool {
+    fn push(&self, node: NonNull<Counted>) -> bool {
         let has_room = self.count.get() < MOST_SPARE_NODES;
         if has_room {
             // SAFETY: the node is empty, and large and aligned enough for a pointer.

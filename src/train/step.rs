@@ -17,7 +17,7 @@ use crate::{
 
 pub(super) type Objective<'a> = Box<dyn Fn(&[Tensor], Mode) -> Result<Loss> + 'a>;
 
-pub(super) struct Step<'a> {
+pub(super) struct Stepper<'a> {
     pub(super) model: &'a dyn Module,
     pub(super) optimizer: &'a dyn Optimizer,
     pub(super) objective: Objective<'a>,
@@ -29,7 +29,7 @@ pub(super) struct Step<'a> {
     pub(super) traces: Option<Traces<Outcome>>,
 }
 
-impl Step<'_> {
+impl Stepper<'_> {
     /// Lets the batch, and the user's other tensors, mix with the weights.
     fn scope(&self, variables: &[(String, Variable)]) -> Option<DeviceScope> {
         self.replicas.scope().or_else(|| Some(accelerator(variables)?.scope()))

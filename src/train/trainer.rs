@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::callback::{OnEpoch, OnStep};
-use super::step::Step;
+use super::step::Stepper;
 use super::{Autosave, Callback, Checkpoint, EarlyStopping, EpochReport, IntoLoss, Run, StepReport};
 use crate::data::Loader;
 use crate::device::ReplicaGroup;
@@ -14,7 +14,7 @@ use crate::{Fallible, Gradients, Module, Rng, Tensor};
 /// Trains a model on batches of `N` tensors. See the [module](super) for an example.
 #[must_use = "call `fit` to train"]
 pub struct Trainer<'a, const N: usize> {
-    pub(super) step: Step<'a>,
+    pub(super) step: Stepper<'a>,
     /// The model and the user's other state.
     pub(super) state: Checkpoint<'a>,
     pub(super) epochs: Option<usize>,
@@ -41,7 +41,7 @@ impl<'a, const N: usize> Trainer<'a, N> {
         // Not `Rng::new(0)` itself, whose draws the model's first weights most likely are.
         let rng = Rng::new(0).split();
         Self {
-            step: Step {
+            step: Stepper {
                 model,
                 optimizer,
                 objective,

@@ -90,8 +90,8 @@ impl Threads {
     fn read(&self, handle: &Tensor, line: Line) -> Result<Tensor> {
         let Slot { value, source } = self.slots[&handle.id()].clone();
         let Some(source) = source else { return Ok(value) };
-        let stand_in = record(&NEW_VARIABLE, vec![value, source], &Attrs::new(), line)?;
-        Ok(record(&READ_VARIABLE, stand_in, &Attrs::new(), line)?.remove(0))
+        let local = record(&NEW_VARIABLE, vec![value, source], &Attrs::new(), line)?;
+        Ok(record(&READ_VARIABLE, local, &Attrs::new(), line)?.remove(0))
     }
 
     fn control(&mut self, node: &Node, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -41,8 +41,8 @@ pub(super) fn flattened(graph: Graph) -> Result<Graph> {
         let branch = |name| flattened(simplify(body(&node.attrs, name)?.graph(), Folding::Always)?);
         let branches = [branch("if_true")?, branch("if_false")?];
         let nodes = || branches.iter().flat_map(|branch| &branch.nodes);
-        let cannot_fail = |node: &Node| node.op.as_pointwise().is_some() && !node.op.has_stand_in();
-        if nodes().count() > MOST_NODES || !nodes().all(cannot_fail) || SELECT.has_stand_in() {
+        let cannot_fail = |node: &Node| node.op.as_pointwise().is_some() && !node.op.has_registered_kernel();
+        if nodes().count() > MOST_NODES || !nodes().all(cannot_fail) || SELECT.has_registered_kernel() {
             return Ok(None);
         }
         let [if_true, if_false] = branches.each_ref().map(|it| new.splice(it, &inputs[1..], &mut |_, _, _| Ok(None)));

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use self::single::{Place, Single};
 use self::softmax::{Line, QUERIES, Running};
-use super::contraction::{Matrix, Strided, Tiler};
+use super::contraction::{Matrix, StridedArray, Tiler};
 use super::fold::all_finite;
 use super::pool::Scratch;
 use super::simd::Lane;
@@ -24,7 +24,7 @@ const KEYS: usize = 96;
 /// The least work that repays waking another thread, in multiply-adds.
 const WORK_PER_TASK: usize = 1 << 18;
 
-pub(crate) type Heads<'a, T> = Strided<'a, T, 4>;
+pub(crate) type Heads<'a, T> = StridedArray<'a, T, 4>;
 
 pub(crate) struct Attention<'a, T> {
     pub(crate) query: Heads<'a, T>,

@@ -14,12 +14,12 @@ pub(super) const ADDEND: usize = 3;
 
 /// One index of a contraction: how many values it takes, and how far each step moves in each operand.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Loop {
+pub(crate) struct AxisLoop {
     pub(super) len: usize,
     pub(super) strides: [isize; 4],
 }
 
-impl Loop {
+impl AxisLoop {
     pub(crate) fn new(len: usize, [a, b, out]: [isize; 3]) -> Self {
         Self { len, strides: [a, b, out, 0] }
     }
@@ -40,14 +40,14 @@ impl Loop {
 
 /// Nested loops, outermost first, seen as one index.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Axis(pub(super) SmallVec<[Loop; 3]>);
+pub(super) struct Axis(pub(super) SmallVec<[AxisLoop; 3]>);
 
 impl Axis {
     /// Nests a loop inside the others. One that carries on evenly from the last is merged with it.
-    pub(super) fn push(&mut self, inner: Loop) {
+    pub(super) fn push(&mut self, inner: AxisLoop) {
         match self.0.last_mut() {
             Some(last) if last.strides == inner.strides.map(|stride| stride.wrapping_mul(inner.len as isize)) => {
-                *last = Loop { len: last.len * inner.len, ..inner };
+                *last = AxisLoop { len: last.len * inner.len, ..inner };
             }
             _ => self.0.push(inner),
         }
@@ -68,7 +68,7 @@ impl Axis {
 
     /// The distance between neighbours in `operand`, if it is always the same.
     pub(super) fn stride(&self, operand: usize) -> Option<isize> {
-        let continues = |pair: &[Loop]| pair[0].strides[operand] == pair[1].strides[operand] * pair[1].len as isize;
+        let continues = |pair: &[AxisLoop]| pair[0].strides[operand] == pair[1].strides[operand] * pair[1].len as isize;
         self.0.windows(2).all(continues).then(|| self.0.last().map_or(1, |inner| inner.strides[operand]))
     }
 
@@ -79,7 +79,7 @@ impl Axis {
     /// Where `index` is in each operand.
     pub(super) fn locate(&self, mut index: usize) -> [isize; 4] {
         let mut offsets = [0; 4];
-        for Loop { len, strides } in self.0.iter().rev() {
+        for AxisLoop { len, strides } in self.0.iter().rev() {
             offsets = std::array::from_fn(|operand| offsets[operand] + (index % len) as isize * strides[operand]);
             index /= len;
         }
@@ -98,7 +98,7 @@ impl Axis {
 }
 
 /// Fills `table` with `base` plus the offsets of the indices from `first` on.
-fn fill(loops: &[Loop], operand: usize, first: usize, base: isize, mut table: &mut [isize]) {
+fn fill(loops: &[AxisLoop], operand: usize, first: usize, base: isize, mut table: &mut [isize]) {
     let (stride, inner) = (loops[0].strides[operand], &loops[1..]);
     if inner.is_empty() {
         return count(table, base + first as isize * stride, stride);

@@ -5,20 +5,20 @@ use std::ops::Range;
 use super::axis::count;
 use super::grid::{Grid, Pointer, copy};
 use super::tile::{Product, Rows};
-use super::{A, Loop, Source, checked};
+use super::{A, AxisLoop, Source, checked};
 use crate::kernels::simd::Lane;
 
 /// An array with `N` axes and any strides.
 #[derive(Clone, Copy)]
-pub(crate) struct Strided<'a, T, const N: usize> {
+pub(crate) struct StridedArray<'a, T, const N: usize> {
     pub(crate) source: Source<'a, T>,
     pub(crate) shape: [usize; N],
     pub(crate) strides: [isize; N],
 }
 
-pub(crate) type Matrix<'a, T> = Strided<'a, T, 2>;
+pub(crate) type Matrix<'a, T> = StridedArray<'a, T, 2>;
 
-impl<T, const N: usize> Strided<'_, T, N> {
+impl<T, const N: usize> StridedArray<'_, T, N> {
     /// Keeps only `range` of one axis.
     pub(crate) fn narrowed(mut self, axis: usize, range: Range<usize>) -> Self {
         self.source.offset = self.source.offset.wrapping_add_signed(range.start as isize * self.strides[axis]);
@@ -33,7 +33,7 @@ impl<T, const N: usize> Strided<'_, T, N> {
     }
 }
 
-impl<'a, T> Strided<'a, T, 4> {
+impl<'a, T> StridedArray<'a, T, 4> {
     /// The last two axes, at one index of the first two.
     pub(crate) fn matrix(self, outer: usize, inner: usize) -> Matrix<'a, T> {
         let Self { source, shape, strides } = self.narrowed(0, outer..outer + 1).narrowed(1, inner..inner + 1);
@@ -90,7 +90,7 @@ fn table(space: &mut Vec<isize>, len: usize, stride: isize) -> &[isize] {
 
 fn grid<'a, T>(matrix: Matrix<T>, rows: &'a mut Vec<isize>, columns: &'a mut Vec<isize>) -> Grid<'a, T> {
     let Matrix { source, shape, strides } = matrix;
-    let loops = [0, 1].map(|axis| Loop::new(shape[axis], [strides[axis], 0, 0]));
+    let loops = [0, 1].map(|axis| AxisLoop::new(shape[axis], [strides[axis], 0, 0]));
     let start = if shape.contains(&0) { Pointer(std::ptr::null_mut()) } else { checked(&loops, A, source) };
     Grid { start, rows: table(rows, shape[0], strides[0]), columns: table(columns, shape[1], strides[1]) }
 }

@@ -19,10 +19,10 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-pub(crate) use self::axis::Loop;
+pub(crate) use self::axis::AxisLoop;
 use self::axis::{A, ADDEND, B, OUT};
 use self::grid::Pointer;
-pub(crate) use self::matrix::{Matrix, Strided, Tiler};
+pub(crate) use self::matrix::{Matrix, StridedArray, Tiler};
 pub(crate) use self::plain::contract_integers;
 use self::plan::{Method, Plan};
 use super::pool::Scratch;
@@ -48,18 +48,18 @@ pub(crate) enum Addend<'a, T> {
     Zero,
     /// What the output already holds.
     Output,
-    /// A bias, read with the strides of [`Loop::with_addend`].
+    /// A bias, read with the strides of [`AxisLoop::with_addend`].
     Bias(Source<'a, T>),
 }
 
 /// Sets each element of `out` that the loops reach to its addend plus its sum of `a * b`.
 ///
 /// The loops whose stride in `out` is zero are summed over. Their order does not matter. The product of a row-major
-/// `m × k` and `k × n` is `[Loop::new(m, [k, 0, n]), Loop::new(k, [1, n, 0]), Loop::new(n, [0, 1, 1])]`.
+/// `m × k` and `k × n` is `[AxisLoop::new(m, [k, 0, n]), AxisLoop::new(k, [1, n, 0]), AxisLoop::new(n, [0, 1, 1])]`.
 ///
 /// # Panics
 /// If the loops leave an operand's slice, or reach an element of `out` twice without summing.
-pub(crate) fn contract<T: Lane>(loops: &[Loop], a: Source<T>, b: Source<T>, addend: Addend<T>, out: &mut [T]) {
+pub(crate) fn contract<T: Lane>(loops: &[AxisLoop], a: Source<T>, b: Source<T>, addend: Addend<T>, out: &mut [T]) {
     if out.is_empty() || loops.iter().any(|each| each.len == 0 && !each.is_summed()) {
         return;
     }
@@ -69,7 +69,7 @@ pub(crate) fn contract<T: Lane>(loops: &[Loop], a: Source<T>, b: Source<T>, adde
         let zero = [T::zero()];
         return contract(&kept, zero[..].into(), zero[..].into(), addend, out);
     }
-    let mut loops: SmallVec<[Loop; 8]> = loops.iter().filter(|each| each.len > 1).copied().collect();
+    let mut loops: SmallVec<[AxisLoop; 8]> = loops.iter().filter(|each| each.len > 1).copied().collect();
     for each in &mut loops {
         each.strides[ADDEND] = match addend {
             Addend::Bias(_) if !each.is_summed() => each.strides[ADDEND],
@@ -91,7 +91,7 @@ pub(crate) fn contract<T: Lane>(loops: &[Loop], a: Source<T>, b: Source<T>, adde
     unsafe { run(plan, operands) }
 }
 
-fn checked<T>(loops: &[Loop], operand: usize, source: Source<T>) -> Pointer<T> {
+fn checked<T>(loops: &[AxisLoop], operand: usize, source: Source<T>) -> Pointer<T> {
     let reaches = loops.iter().map(|each| (each.len - 1) as i128 * each.strides[operand] as i128);
     let start = source.offset as i128;
     let (first, last) = reaches.fold((start, start), |(first, last), by| (first + by.min(0), last + by.max(0)));
@@ -100,7 +100,7 @@ fn checked<T>(loops: &[Loop], operand: usize, source: Source<T>) -> Pointer<T> {
 }
 
 /// The loops are sorted by their stride in the output, largest first.
-fn check_output(loops: &[Loop], len: usize) {
+fn check_output(loops: &[AxisLoop], len: usize) {
     let mut last = 0;
     for each in loops.iter().rev().filter(|each| !each.is_summed()) {
         assert!(each.strides[OUT] as i128 > last, "a contraction's output overlaps itself");
@@ -147,7 +147,7 @@ unsafe fn run<T: Lane>(mut plan: Plan, mut operands: Operands<T>) {
     let (mut loops, size) = plan.redirect_output();
     let mut partial = Scratch::<T>::new(size * depth_parts);
     let partial = Pointer(partial.as_mut_ptr());
-    loops.push(Loop::new(depth_parts, [size as isize, 0, 0]));
+    loops.push(AxisLoop::new(depth_parts, [size as isize, 0, 0]));
     loops.sort_unstable_by_key(|each| std::cmp::Reverse(each.strides[OUT]));
     let mut one = T::one();
     // SAFETY: the plan now writes `size` dense elements for each part, and `loops` maps those to the caller's output.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::axis::{A, ADDEND, Axis, B, Loop, OUT};
+use super::axis::{A, ADDEND, Axis, AxisLoop, B, OUT};
 use crate::kernels::threads::{piece_count, thread_count};
 
 /// A longer sum is cut into parts that are added up afterwards, or its rounding errors would grow with its length.
@@ -42,7 +42,7 @@ pub(super) struct Plan {
 
 impl Plan {
     /// The loops are sorted by their stride in the output, largest first.
-    pub(super) fn new(loops: &[Loop], lanes: usize) -> Self {
+    pub(super) fn new(loops: &[AxisLoop], lanes: usize) -> Self {
         let mut best = Self::tiles(loops, false, lanes);
         let ideal = best.columns.len() >= 2 * lanes && best.columns.is_dense(B) && best.columns.is_dense(OUT);
         if !ideal && best.cycles > CYCLES_TO_PLAN {
@@ -58,7 +58,7 @@ impl Plan {
         best
     }
 
-    fn tiles(loops: &[Loop], swapped: bool, lanes: usize) -> Self {
+    fn tiles(loops: &[AxisLoop], swapped: bool, lanes: usize) -> Self {
         let mut plan = Self { swapped, ..Self::default() };
         for mut each in loops.iter().copied() {
             if swapped {
@@ -98,7 +98,7 @@ impl Plan {
         plan
     }
 
-    fn dots(loops: &[Loop], lanes: usize) -> Option<Self> {
+    fn dots(loops: &[AxisLoop], lanes: usize) -> Option<Self> {
         let mut plan = Self::thin(Method::Dots, loops.iter().copied());
         let [_, m, _, k] = plan.lens();
         let run = plan.depth.0.last().filter(|inner| inner.strides[A] == 1 && inner.strides[B] == 1)?.len;
@@ -110,8 +110,8 @@ impl Plan {
         Some(plan)
     }
 
-    fn lanes(loops: &[Loop], lanes: usize) -> Option<Self> {
-        let is_lane = |each: &Loop| each.strides[A] == 1 && each.strides[B] == 1 && !each.is_summed();
+    fn lanes(loops: &[AxisLoop], lanes: usize) -> Option<Self> {
+        let is_lane = |each: &AxisLoop| each.strides[A] == 1 && each.strides[B] == 1 && !each.is_summed();
         let lane = loops.iter().rposition(is_lane)?;
         let mut plan = Self::thin(Method::Lanes, loops[..lane].iter().chain(&loops[lane + 1..]).copied());
         plan.columns.push(loops[lane]);
@@ -120,7 +120,7 @@ impl Plan {
         Some(plan)
     }
 
-    fn thin(method: Method, loops: impl Iterator<Item = Loop>) -> Self {
+    fn thin(method: Method, loops: impl Iterator<Item = AxisLoop>) -> Self {
         let mut plan = Self { method, ..Self::default() };
         loops.for_each(|each| if each.is_summed() { plan.depth.push(each) } else { plan.rows.push(each) });
         plan.depth.follow(B);
@@ -165,7 +165,7 @@ impl Plan {
 
     /// Makes the plan write a dense buffer with no addend. Returns loops that take such a buffer, as `a`, to the
     /// former output, and the buffer's size.
-    pub(super) fn redirect_output(&mut self) -> (SmallVec<[Loop; 8]>, usize) {
+    pub(super) fn redirect_output(&mut self) -> (SmallVec<[AxisLoop; 8]>, usize) {
         let (mut loops, mut size) = (SmallVec::new(), 1);
         for each in self.batch.0.iter_mut().chain(&mut self.rows.0).chain(&mut self.columns.0).rev() {
             loops.push(each.with_stride(A, size as isize).with_stride(B, 0));

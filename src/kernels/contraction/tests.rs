@@ -6,7 +6,7 @@ use super::*;
 use crate::kernels::threads::with_thread_count;
 
 /// Lays an operand out with its loops in the order of `ranks`. Returns its data and offset.
-fn lay_out<T: Lane>(loops: &mut [Loop], operand: usize, ranks: &[(u8, isize)]) -> (Vec<T>, usize) {
+fn lay_out<T: Lane>(loops: &mut [AxisLoop], operand: usize, ranks: &[(u8, isize)]) -> (Vec<T>, usize) {
     let mut order: Vec<_> = (0..loops.len()).filter(|&index| loops[index].strides[operand] != 0).collect();
     order.sort_by_key(|&index| ranks[index].0);
     let (mut size, mut offset) = (1, 0);
@@ -21,7 +21,7 @@ fn lay_out<T: Lane>(loops: &mut [Loop], operand: usize, ranks: &[(u8, isize)]) -
     ((0..size).map(|index| T::of(((index + operand) * 7919 % 1009 % 7) as f64 - 3.0)).collect(), offset)
 }
 
-fn check<T: Lane>(mut loops: Vec<Loop>, layouts: &[Vec<(u8, isize)>], addend: usize) {
+fn check<T: Lane>(mut loops: Vec<AxisLoop>, layouts: &[Vec<(u8, isize)>], addend: usize) {
     let [(a, a_offset), (b, b_offset), (mut out, _), (bias, bias_offset)] =
         [A, B, OUT, ADDEND].map(|operand| lay_out::<T>(&mut loops, operand, &layouts[operand]));
     let (start, mut want) = ([a_offset, b_offset, 0, bias_offset], out.clone());
@@ -34,7 +34,7 @@ fn check<T: Lane>(mut loops: Vec<Loop>, layouts: &[Vec<(u8, isize)>], addend: us
 }
 
 /// Loops whose strides only say which operands they move in, with at most some 100,000 steps in all.
-fn loop_nests() -> impl Strategy<Value = Vec<Loop>> {
+fn loop_nests() -> impl Strategy<Value = Vec<AxisLoop>> {
     let len = prop_oneof![12 => 1..10usize, 8 => 14..70usize, 4 => Just(32), 2 => 250..1100usize, 1 => Just(0)];
     let role = prop_oneof![4 => Just([1, 0, 1]), 4 => Just([0, 1, 1]), 4 => Just([1, 1, 0]), 2 => Just([1, 1, 1]),
         1 => Just([0, 0, 1]), 1 => Just([1, 0, 0])];
@@ -43,7 +43,7 @@ fn loop_nests() -> impl Strategy<Value = Vec<Loop>> {
         let fit = |(len, role, biased): (usize, [isize; 3], bool)| {
             let len = len.min(100_000 / steps);
             steps *= len.max(1);
-            Loop::new(len, role).with_addend(isize::from(biased) * role[OUT])
+            AxisLoop::new(len, role).with_addend(isize::from(biased) * role[OUT])
         };
         loops.into_iter().map(fit).collect()
     })
@@ -69,7 +69,11 @@ proptest! {
 fn matrices_larger_than_a_block_in_every_orientation() {
     for (m, k, n) in [(55, 400, 35), (4200, 2, 17), (50, 17, 290), (3, 17000, 2), (9, 5000, 1)] {
         for transposed in 0..8 {
-            let loops = vec![Loop::new(m, [1, 0, 1]), Loop::new(k, [1, 1, 0]), Loop::new(n, [0, 1, 1]).with_addend(1)];
+            let loops = vec![
+                AxisLoop::new(m, [1, 0, 1]),
+                AxisLoop::new(k, [1, 1, 0]),
+                AxisLoop::new(n, [0, 1, 1]).with_addend(1),
+            ];
             let order = |operand: usize| if transposed >> operand & 1 == 1 { [0, 1, 2] } else { [2, 1, 0] };
             let layouts = [A, B, OUT, ADDEND].map(|operand| order(operand).map(|rank| (rank, 1)).to_vec());
             with_thread_count(1 + transposed % 2, || check::<f32>(loops, &layouts, transposed % 3));
@@ -80,18 +84,18 @@ fn matrices_larger_than_a_block_in_every_orientation() {
 #[test]
 fn a_very_long_sum_keeps_its_accuracy() {
     let (terms, mut out) = (3_000_000, [0.0f32]);
-    contract(&[Loop::new(terms, [0, 0, 0])], [0.1][..].into(), [1.0][..].into(), Addend::Zero, &mut out);
+    contract(&[AxisLoop::new(terms, [0, 0, 0])], [0.1][..].into(), [1.0][..].into(), Addend::Zero, &mut out);
     assert!((out[0] / 300_000.0 - 1.0).abs() < 1e-5, "{out:?}");
 }
 
 #[test]
 #[should_panic(expected = "reads outside its operand")]
 fn a_loop_that_leaves_its_slice_is_refused() {
-    contract(&[Loop::new(2, [-1, 1, 0])], [1.0; 2][..].into(), [1.0; 2][..].into(), Addend::Zero, &mut [0.0]);
+    contract(&[AxisLoop::new(2, [-1, 1, 0])], [1.0; 2][..].into(), [1.0; 2][..].into(), Addend::Zero, &mut [0.0]);
 }
 
 #[test]
 #[should_panic(expected = "overlaps itself")]
 fn an_overlapping_output_is_refused() {
-    contract(&[Loop::new(2, [0, 0, 1]); 2], [1.0][..].into(), [1.0][..].into(), Addend::Zero, &mut [0.0; 4]);
+    contract(&[AxisLoop::new(2, [0, 0, 1]); 2], [1.0][..].into(), [1.0][..].into(), Addend::Zero, &mut [0.0; 4]);
 }

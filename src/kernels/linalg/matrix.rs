@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut, Range};
 
-use crate::kernels::contraction::{Addend, Loop, contract};
+use crate::kernels::contraction::{Addend, AxisLoop, contract};
 use crate::kernels::simd::vectorized;
 
 /// How many rows a factorisation finishes one by one, before a product brings the others up to date.
@@ -154,7 +154,7 @@ pub(super) fn add_product(out: &mut [f64], spacing: usize, a: View, b: View) {
         }
         return;
     }
-    let each = |len, strides: [usize; 3]| Loop::new(len, strides.map(|stride| stride as isize));
+    let each = |len, strides: [usize; 3]| AxisLoop::new(len, strides.map(|stride| stride as isize));
     let loops = [
         each(a.height, [a.strides[0], 0, spacing]),
         each(a.width, [a.strides[1], b.strides[0], 0]),

@@ -82,7 +82,7 @@ impl Tensor {
     /// If the matrix is singular, to within rounding.
     #[track_caller]
     pub fn solve(&self, b: impl Operand) -> Result<Tensor> {
-        self.solve_by(&SOLVE, &b.beside(self.dtype()), attrs!())
+        self.solve_by(&SOLVE, &b.into_input(self.dtype()), attrs!())
     }
 
     /// [`solve`](Self::solve) for a triangular matrix.
@@ -91,7 +91,7 @@ impl Tensor {
     /// If its diagonal has a zero.
     #[track_caller]
     pub fn solve_triangular(&self, b: impl Operand, triangle: Triangle) -> Result<Tensor> {
-        self.solve_by(&SOLVE_TRIANGULAR, &b.beside(self.dtype()), attrs!(upper = triangle == Triangle::Upper))
+        self.solve_by(&SOLVE_TRIANGULAR, &b.into_input(self.dtype()), attrs!(upper = triangle == Triangle::Upper))
     }
 
     /// [`solve`](Self::solve) for the matrix whose [`cholesky`](Self::cholesky) factor this is.
@@ -100,7 +100,7 @@ impl Tensor {
     /// If its diagonal has a zero.
     #[track_caller]
     pub fn cholesky_solve(&self, b: impl Operand) -> Result<Tensor> {
-        let b = b.beside(self.dtype());
+        let b = b.into_input(self.dtype());
         same_float(&[self.spec(), b.spec()])
             .map_err(|error| error.context(format_args!("CholeskySolve({}, {})", self.spec(), b.spec())))?;
         let factor = self.widened();
@@ -114,7 +114,7 @@ impl Tensor {
     /// If the matrix is not of full rank, to within rounding, or is not finite.
     #[track_caller]
     pub fn lstsq(&self, b: impl Operand) -> Result<Tensor> {
-        let b = b.beside(self.dtype());
+        let b = b.into_input(self.dtype());
         let ((_, [m, n]), columns) = (matrices(self.spec())?, as_columns(&b));
         let fits = matrices(columns.spec()).is_ok_and(|(_, [rows, _])| rows == m) && b.dtype() == self.dtype();
         ensure!(

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 
-use super::rules::Step;
+use super::rules::MovingOp;
 use super::sums;
 use super::table::{Table, Tangent, Use, Value};
 use super::{Tangents, pair_with_tangents};
@@ -240,7 +240,7 @@ impl Accumulator {
             let rule = |event: &Event, tangents: &[Option<Tensor>]| {
                 let mending = Mending::if_strong();
                 mending.iter().for_each(|mending| mending.follow(tangents.iter().flatten()));
-                Step { event, tangents, registry: &self.registry }.output_tangents()
+                MovingOp { event, tangents, registry: &self.registry }.output_tangents()
             };
             if guards.is_none() && sums::updates_in_place(op) {
                 vec![Some(sums::updated(&self.table, event, &mut tangents)?)]

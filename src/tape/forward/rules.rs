@@ -14,13 +14,13 @@ use crate::tensor::Tensor;
 type OutputTangents = Result<Vec<Option<Tensor>>>;
 
 /// An op that has just run, at least one of whose inputs has a tangent.
-pub(super) struct Step<'a> {
+pub(super) struct MovingOp<'a> {
     pub(super) event: &'a Event<'a>,
     pub(super) tangents: &'a [Option<Tensor>],
     pub(super) registry: &'a GradientRegistry,
 }
 
-impl Step<'_> {
+impl MovingOp<'_> {
     pub(super) fn output_tangents(&self) -> OutputTangents {
         let Event { op, line, .. } = *self.event;
         self.by_best_rule().map_err(|error| error.context(format_args!("the tangent of {op:?}, at {line}")))
@@ -92,7 +92,7 @@ fn plus(sum: Option<Tensor>, term: Tensor) -> Option<Tensor> {
     Some(sum.into_iter().fold(term, |term, sum| sum + term))
 }
 
-fn transposed(step: &Step) -> OutputTangents {
+fn transposed(step: &MovingOp) -> OutputTangents {
     let outputs = step.event.outputs;
     let is_float = |output: &&Tensor| output.dtype().is_float();
     let mut connected = false;
@@ -110,7 +110,7 @@ fn transposed(step: &Step) -> OutputTangents {
 
 /// Where the Jacobian for each input is its own transpose, as an elementwise op's diagonal one is, the gradient
 /// function gives the tangent too. It is shown the input already broadcast, so that it sums nothing.
-fn symmetric(step: &Step) -> OutputTangents {
+fn symmetric(step: &MovingOp) -> OutputTangents {
     let shape = step.event.outputs[0].shape();
     let whole = |x: &Tensor| if x.shape() == shape { x.clone() } else { x.broadcast_to(shape) };
     let mut sum = None;
@@ -123,7 +123,7 @@ fn symmetric(step: &Step) -> OutputTangents {
     Ok(vec![sum])
 }
 
-fn by_own_rule(step: &Step, rule: TangentRule) -> OutputTangents {
+fn by_own_rule(step: &MovingOp, rule: TangentRule) -> OutputTangents {
     let Event { inputs, attrs, outputs, .. } = *step.event;
     let reads = Reads::start();
     let mut tangents = rule(&Forward { inputs, tangents: step.tangents, outputs, attrs })?;
@@ -141,7 +141,7 @@ fn by_own_rule(step: &Step, rule: TangentRule) -> OutputTangents {
     Ok(tangents)
 }
 
-fn rerun_of(step: &Step, rule: TangentRule) -> Rerun {
+fn rerun_of(step: &MovingOp, rule: TangentRule) -> Rerun {
     let (tangents, attrs) = (step.tangents.to_vec(), step.event.attrs.clone());
     let saved: Vec<_> = step.inputs().chain(step.event.outputs).cloned().collect();
     Rerun::new(step.event.op, tangents.iter().flatten().cloned().collect(), saved.clone(), move |other| {
@@ -156,7 +156,7 @@ fn rerun_of(step: &Step, rule: TangentRule) -> Rerun {
 }
 
 /// Linear in all its float inputs together. A part that has no tangent is a view of one zero.
-fn linear(step: &Step) -> OutputTangents {
+fn linear(step: &MovingOp) -> OutputTangents {
     let inputs = step.inputs().zip(step.tangents).map(|(input, tangent)| match tangent {
         Some(tangent) => tangent.into(),
         None if input.dtype().is_float() => Tensor::repeated(0.0, input.spec()).placed_like(input).into(),
@@ -166,13 +166,13 @@ fn linear(step: &Step) -> OutputTangents {
 }
 
 /// Linear in the only input that has a tangent.
-fn linear_in_one(step: &Step) -> OutputTangents {
+fn linear_in_one(step: &MovingOp) -> OutputTangents {
     let inputs = step.inputs().zip(step.tangents).map(|(input, tangent)| tangent.as_ref().unwrap_or(input).into());
     Ok(step.rerun(inputs.collect())?.into_iter().map(Some).collect())
 }
 
 /// Linear in each of two factors, plus a bias if there is a third input.
-fn product(step: &Step) -> OutputTangents {
+fn product(step: &MovingOp) -> OutputTangents {
     let (mut sum, mut bias) = (None, step.tangents.get(2).and_then(Option::as_ref));
     for (index, tangent) in step.tangents[..2].iter().enumerate().filter_map(|(i, t)| Some((i, t.as_ref()?))) {
         let mut inputs: Vec<Input> = step.inputs().take(2).chain(bias.take()).map(Into::into).collect();

@@ -5,7 +5,7 @@ use crate::eager::backend::values;
 use crate::error::{Error, Result, error};
 use crate::gradients::own::CUSTOM_GRADIENT;
 use crate::ops::unary::{CEIL, FLOOR, ROUND, SIGN};
-use crate::tape::graph::Kind;
+use crate::tape::history::Kind;
 use crate::tape::slots::Standing;
 use crate::tape::{GradientTape, OrNone, Seeded};
 use crate::tensor::Tensor;
@@ -58,11 +58,11 @@ impl Transpose {
     /// Whether a result depends on the probes through something whose derivative is zero, such as rounding or a
     /// comparison. The derivative of the function would not show it.
     fn has_steps(&self) -> bool {
-        let graph = self.tape.graph().borrow();
-        let mut reached = vec![false; graph.slots.len()];
-        let images = self.images.iter().flatten().filter_map(|image| graph.slots.find(image.header()));
+        let history = self.tape.history().borrow();
+        let mut reached = vec![false; history.slots.len()];
+        let images = self.images.iter().flatten().filter_map(|image| history.slots.find(image.header()));
         images.for_each(|(slot, _)| reached[slot as usize] = true);
-        for record in graph.records.iter().rev() {
+        for record in history.records.iter().rev() {
             if !record.is_on_the_way(&reached) {
                 continue;
             }
@@ -70,7 +70,7 @@ impl Transpose {
                 return true;
             }
             for input in record.inputs() {
-                match graph.slots.find(input.held.header()) {
+                match history.slots.find(input.held.header()) {
                     Some((slot, Standing::Tracked)) => reached[slot as usize] = true,
                     // A `custom_gradient` takes its own results through a cut.
                     Some((_, Standing::PastCut)) if record.kind != Kind::Op(&CUSTOM_GRADIENT) => return true,
@@ -82,7 +82,7 @@ impl Transpose {
     }
 
     fn standing(&self, tensor: &Tensor) -> Option<Standing> {
-        self.tape.graph().borrow().slots.find(tensor.header()).map(|found| found.1)
+        self.tape.history().borrow().slots.find(tensor.header()).map(|found| found.1)
     }
 }
 

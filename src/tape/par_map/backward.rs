@@ -1,10 +1,9 @@
 //! The backward pass over the items' tapes. It is itself a `par_map`, so it can be differentiated in turn.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use hashbrown::HashSet;
 
-use super::{lock, par_map};
 use crate::eager::context::Stage;
 use crate::eager::observers::{self, Entry, Event, Observer, Pass};
 use crate::eager::{Input, Line};
@@ -12,7 +11,7 @@ use crate::error::Result;
 use crate::gradients::own::{OwnGradient, PAR_MAP};
 use crate::gradients::{Backward, Contribution, GradientRegistry};
 use crate::tape::backward::BackwardPass;
-use crate::tape::graph::Record;
+use crate::tape::history::Record;
 use crate::tensor::{Tensor, TensorId};
 
 /// One call of `par_map`.
@@ -23,6 +22,8 @@ pub(super) struct Recorded {
     pub(super) returned: Vec<(TensorId, Place)>,
     pub(super) registry: Arc<GradientRegistry>,
     pub(super) line: Line,
+    /// How to run a task for each item.
+    pub(super) par_map: fn(usize, Task) -> Vec<Result<Vec<Option<Tensor>>>>,
     /// The epochs of the tapes that recorded the call, and know only its results.
     pub(super) unaware: Mutex<Vec<u64>>,
 }
@@ -34,6 +35,8 @@ pub(super) struct Item {
     /// The position of each input that it tracked, and its slot.
     pub(super) leaves: Vec<(usize, u32)>,
 }
+
+type Task<'a> = &'a (dyn Fn(usize) -> Result<Vec<Option<Tensor>>> + Sync);
 
 /// An item, and a slot on its tape.
 type Place = (usize, u32);
@@ -139,7 +142,8 @@ impl OwnGradient for Pullback {
                 seeds[item].push((slot, seed.clone()));
             }
         }
-        let gradients = par_map(recorded.items.iter().zip(seeds), |(item, seeds)| item.backward(seeds, &job));
+        let gradients =
+            (recorded.par_map)(seeds.len(), &|item| recorded.items[item].backward(seeds[item].clone(), &job));
 
         let _adding = Stage::of_rule(&PAR_MAP, Pass::Backward, recorded.line).enter();
         let mut totals = vec![None::<Tensor>; b.input_count()];
@@ -178,4 +182,8 @@ impl OwnGradient for Pullback {
     fn weight(&self) -> usize {
         self.recorded.items.iter().map(|item| item.weight).sum()
     }
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

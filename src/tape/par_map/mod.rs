@@ -6,13 +6,12 @@ mod record;
 
 use std::any::Any;
 use std::panic::Location;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use hashbrown::{HashMap, HashSet};
 
-use self::backward::{Item, Recorded};
-use self::record::{Finished, run_item};
+use self::backward::{Item, Recorded, lock};
+use self::record::{Finished, lineage, local_alias, run_item};
 use super::Outputs;
 use super::gradient_tape::Recorder;
 use crate::eager::context::Stage;
@@ -60,22 +59,6 @@ pub fn par_map<T: Send, R: Outputs + Send>(
     let mut results: Vec<R> = cells.iter().filter_map(|cell| lock(cell).1.take()).collect();
     results.iter_mut().flat_map(|result| result.places()).zip(outputs).for_each(|(place, output)| *place = output);
     results
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The epoch of the newest observer that could be tracking a tensor.
-fn lineage(tensor: &Tensor) -> u64 {
-    tensor.header().inherited_epoch.max(tensor.header().watched_epoch.load(Relaxed))
-}
-
-/// The same values under a fresh id, as made on this thread.
-fn local_alias(tensor: &Tensor, lineage: u64) -> Tensor {
-    let mut alias = tensor.alias();
-    alias.header_mut().expect("an alias is fresh").inherited_epoch = lineage;
-    alias
 }
 
 /// Who is listening on the calling thread.
@@ -148,7 +131,15 @@ impl Caller {
         if let Some(registry) = self.registry.clone() {
             let returned =
                 made.iter().zip(&places).filter_map(|(result, &place)| Some((result.id(), place?))).collect();
-            let recorded = Arc::new(Recorded { items, inputs, returned, registry, line, unaware: Mutex::new(epochs) });
+            let recorded = Arc::new(Recorded {
+                items,
+                inputs,
+                returned,
+                registry,
+                line,
+                par_map: |count, task| par_map(0..count, task),
+                unaware: Mutex::new(epochs),
+            });
             recorded.tell(self.tapes(), &made, places, false);
         }
         outputs

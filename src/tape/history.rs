@@ -85,7 +85,7 @@ impl Record {
 }
 
 /// The records of one tape, oldest first. Each slot is the output of exactly one.
-pub(super) struct Graph {
+pub(super) struct History {
     pub(super) records: Vec<Record>,
     pub(super) slots: Slots,
     /// Working space: the slot of each input of the op being recorded, and whether it is tracked.
@@ -98,7 +98,7 @@ pub(super) struct Graph {
     pub(super) forgotten_cut: Option<(&'static Op, Line)>,
 }
 
-impl Graph {
+impl History {
     pub(super) fn new(epoch: u64, watches_variables: bool) -> Self {
         let (records, slots, found) = Default::default();
         Self {
@@ -113,7 +113,7 @@ impl Graph {
         }
     }
 
-    /// Moves everything out, and leaves the graph as new.
+    /// Moves everything out, and leaves the history as new.
     pub(super) fn take(&mut self) -> Self {
         std::mem::replace(self, Self::new(self.epoch, self.watches_variables))
     }
