@@ -130,13 +130,13 @@ impl Variable {
 
     /// Marks a running statistic, which half floats have neither the range nor the precision for. It stays in f32
     /// when its model becomes half, and may be assigned or loaded from halves.
-    #[cfg(feature = "train")]
-    pub(crate) fn statistic(self, is_statistic: bool) -> Self {
+    pub fn statistic(self, is_statistic: bool) -> Self {
         self.cell().is_statistic.store(is_statistic, Relaxed);
         self
     }
 
-    pub(crate) fn is_statistic(&self) -> bool {
+    /// Whether it is marked as a [`statistic`](Self::statistic).
+    pub fn is_statistic(&self) -> bool {
         self.cell().is_statistic.load(Relaxed)
     }
 
