@@ -127,6 +127,6 @@ fn stacked(
 
 /// Zeros, with a one at a row-major position.
 fn unit(like: &Tensor, index: usize) -> Result<Tensor> {
-    let values = (0..like.numel()).map(|position| position == index).collect();
-    Ok(Tensor::from_vec(values, like.shape())?.converted(like.dtype())?.placed_like(like))
+    let values = Tensor::build(like.shape(), |out| (0..).zip(out).for_each(|(at, out)| *out = at == index))?;
+    Ok(values.converted(like.dtype())?.placed_like(like))
 }

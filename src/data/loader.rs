@@ -10,6 +10,8 @@ use std::thread::{self, JoinHandle};
 use super::Dataset;
 use super::dataset::shuffled;
 use crate::platform::IS_PROCESS;
+use crate::error::OrPanic;
+use crate::kernels::pool::ensure_room;
 use crate::{Fallible, Result, Rng, Tensor, no_grad, with_thread_count};
 
 type Transform<const N: usize> = Arc<dyn Fn([Tensor; N], &Rng) -> Result<[Tensor; N]> + Send + Sync>;
@@ -78,13 +80,19 @@ impl<const N: usize> Loader<N> {
     }
 
     /// The batches of an epoch.
+    #[track_caller]
     pub fn epoch(&self, epoch: usize) -> Batches<N> {
         self.epoch_from(epoch, 0)
     }
 
     /// The batches of an epoch, from number `first` on. The earlier ones are not read.
+    ///
+    /// # Panics
+    /// If memory cannot hold a number for each example.
+    #[track_caller]
     pub fn epoch_from(&self, epoch: usize, first: usize) -> Batches<N> {
         let count = self.dataset.len();
+        ensure_room(count, size_of::<usize>(), "examples in the order of an epoch").or_panic();
         let order = if self.seed.is_some() { shuffled(count, &self.rng(epoch, 0)) } else { (0..count).collect() };
         let (loader, remaining) = (self.clone(), first.min(self.len())..self.len());
         let mut batches = remaining.clone().map(move |number| loader.read(&order, epoch, number));

@@ -13,6 +13,8 @@ use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
 
+use crate::error::{Result, error};
+
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
 const LARGEST_SMALL_BLOCK: usize = 128 << 10;
@@ -59,6 +61,17 @@ impl Drop for Block {
             }
             large => large.into_iter().for_each(share),
         }
+    }
+}
+
+/// Checks that a list of `count` things, each of about `bytes`, could be made. A `Vec` that cannot grow aborts the
+/// process, and a shape may count far more than memory holds, since a broadcast or an empty tensor takes none.
+pub(crate) fn ensure_room(count: usize, bytes: usize, things: &str) -> Result<()> {
+    // Hidden from the optimiser, which may assume that an unused allocation succeeds.
+    let fits = |total| total <= THREAD_CACHE_BYTES || std::hint::black_box(Allocation::new(total)).is_some();
+    match count.checked_mul(bytes).is_some_and(fits) {
+        true => Ok(()),
+        false => Err(error!(ResourceExhausted, "cannot allocate room for {count} {things}")),
     }
 }
 

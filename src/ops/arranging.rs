@@ -7,7 +7,11 @@ use super::slicing::{SLICE_ASSIGN, range_attrs};
 use super::{Ints, Scalar, or_refuse};
 use crate::eager::{refuse, run};
 use crate::error::{Result, ensure, error};
+use crate::kernels::pool::ensure_room;
 use crate::tensor::{Spec, Tensor};
+
+/// About what a view costs, with its spec and its size in the list.
+const BYTES_PER_PART: usize = 256;
 
 impl Tensor {
     /// Joins tensors of one shape along a new axis, at position `axis` of the result.
@@ -34,7 +38,9 @@ impl Tensor {
     /// A view of each position along an axis, without that axis.
     #[track_caller]
     pub fn unstack(&self, axis: isize) -> Vec<Tensor> {
-        let mut parts = self.split(vec![1usize; self.shape()[self.axis_for("Unstack", axis)]], axis);
+        let count = self.shape()[self.axis_for("Unstack", axis)];
+        or_refuse("Unstack", &[self], ensure_room(count, BYTES_PER_PART, "parts"));
+        let mut parts = self.split(vec![1usize; count], axis);
         for part in &mut parts {
             *part = part.squeeze(axis);
         }
@@ -51,6 +57,7 @@ impl Tensor {
         if count == 0 || size != 0 && count > size {
             refuse("Chunk", &[self], error!(InvalidArgument, "axis {axis} cannot be cut into {count} parts"));
         }
+        or_refuse("Chunk", &[self], ensure_room(count, BYTES_PER_PART, "parts"));
         self.split((0..count).map(|part| size / count + usize::from(part < size % count)).collect::<Vec<_>>(), axis)
     }
 

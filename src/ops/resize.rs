@@ -10,6 +10,7 @@ use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::kernels::math::Real;
+use crate::kernels::pool::ensure_room;
 use crate::kernels::pooling::resample::{self as kernel, Filter, Span, interpolations};
 use crate::tensor::{Element, Shape, Spec, Tensor};
 
@@ -178,6 +179,7 @@ pub(super) fn resample<T: Real + Element>(
         let mut shape = Shape::from_slice(current.shape());
         let (from, to) = (std::mem::replace(&mut shape[axis], target.shape()[axis]), target.shape()[axis]);
         let mut next = Tensor::allocate_in_order(&target.with_shape(&shape), order.iter().copied())?;
+        ensure_room(from.max(to), 2 * size_of::<Span>(), "positions along an axis")?;
         let (inner, out) = (inner_len(&shape, &order, axis), next.values_mut::<T>());
         match call.attrs().get("input_size") {
             None => kernel::forward(current.values(), from, inner, &spans(axis - first, from, to), out),

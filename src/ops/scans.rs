@@ -12,6 +12,8 @@ use crate::tensor::{DType, Element, Spec, Tensor};
 
 /// The fewest elements worth handing to a thread.
 const GRAIN: usize = 16 << 10;
+/// How many neighbouring lines advance together.
+const COLUMNS: usize = 1 << 10;
 
 define_ops!(
     pub(crate) static CUMSUM: Op =
@@ -76,37 +78,62 @@ fn running(
     floats: impl Fn(f64, f64) -> f64 + Sync,
     integers: impl Fn(i64, i64) -> i64 + Sync,
 ) -> Result<Vec<Tensor>> {
-    match call.input(0).dtype().is_float() {
-        true => scan(call, |before, x, _| floats(before, x)),
-        false => scan(call, |before, x, _| integers(before, x)),
+    let integers = |before, x, _| integers(before, x);
+    match call.outputs[0].dtype() {
+        DType::I64 | DType::Bool => scan::<i64, _>(call, integers),
+        DType::I32 => scan::<i32, _>(call, integers),
+        DType::U8 => scan::<u8, _>(call, integers),
+        DType::F64 | DType::F32 | DType::F16 | DType::BF16 => scan_floats(call, |before, x, _| floats(before, x)),
     }
 }
 
 fn recurrence(call: &mut Call) -> Result<Vec<Tensor>> {
     let links = call.input(1).converted(DType::F64)?;
     let links = links.values::<f64>();
-    scan(call, |before: f64, x, position| x + links[position] * before)
+    scan_floats(call, |before, x, position| x + links[position] * before)
 }
 
-/// Replaces each element but a line's first by `step(the result before it, itself, its row-major position)`.
-fn scan<T: Element>(call: &Call, step: impl Fn(T, T, usize) -> T + Sync) -> Result<Vec<Tensor>> {
+fn scan_floats(call: &Call, step: impl Fn(f64, f64, usize) -> f64 + Sync) -> Result<Vec<Tensor>> {
+    match call.outputs[0].dtype() {
+        DType::F16 => scan::<half::f16, _>(call, step),
+        DType::BF16 => scan::<half::bf16, _>(call, step),
+        DType::F32 => scan::<f32, _>(call, step),
+        _ => scan::<f64, _>(call, step),
+    }
+}
+
+/// Replaces each element but a line's first by `step(the result before it, itself, its row-major position)`. The
+/// elements are `T`, and only the running results are `Wide`.
+fn scan<T: Element, Wide: Element>(
+    call: &Call,
+    step: impl Fn(Wide, Wide, usize) -> Wide + Sync,
+) -> Result<Vec<Tensor>> {
     let [_, len, inner] = lines_along(call.input(0).shape(), call.attrs.int("axis"))?;
     let (mut out, block) = (call.input(0).converted(T::DTYPE)?, (len * inner).max(1));
     parallel_chunks(out.values_mut::<T>(), block, GRAIN.div_ceil(block), |first, blocks| {
+        let mut totals = Vec::new();
         for (index, values) in (first..).zip(blocks.chunks_exact_mut(block)) {
+            let advance = |total: &mut Wide, value: &mut T, at: usize| {
+                *total = step(*total, value.convert(), index * block + at);
+                *value = total.convert();
+            };
             if inner == 1 {
                 // Keeps the running value in a register.
-                let mut total = values[0];
-                for (at, value) in values.iter_mut().enumerate().skip(1) {
-                    total = step(total, *value, index * block + at);
-                    *value = total;
+                let mut total = values[0].convert();
+                (1..).zip(&mut values[1..]).for_each(|(at, value)| advance(&mut total, value, at));
+                continue;
+            }
+            for column in (0..inner).step_by(COLUMNS) {
+                totals.clear();
+                totals.extend(values[column..inner.min(column + COLUMNS)].iter().map(|value| value.convert::<Wide>()));
+                for start in (column..block).step_by(inner).skip(1) {
+                    let line = totals.iter_mut().zip(&mut values[start..]);
+                    (start..).zip(line).for_each(|(at, (total, value))| advance(total, value, at));
                 }
-            } else {
-                (inner..block).for_each(|at| values[at] = step(values[at - inner], values[at], index * block + at));
             }
         }
     });
-    Ok(vec![out.in_dtype(call.outputs[0].dtype())?.into_owned()])
+    Ok(vec![out])
 }
 
 fn primitive(reducer: Reducer, x: &Spec, attrs: &Attrs) -> Option<Primitive> {

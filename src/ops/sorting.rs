@@ -7,11 +7,14 @@ use super::{AXIS, or_refuse};
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run};
 use crate::error::{Result, ensure};
+use crate::kernels::pool::Scratch;
 use crate::kernels::threads::parallel_chunks;
-use crate::tensor::{DType, Element, Shape, Spec, Tensor};
+use crate::tensor::{Convert, DType, Element, Shape, Spec, Tensor, with_element};
 
 /// The fewest elements worth handing to a thread.
 const GRAIN: usize = 8 << 10;
+/// How many neighbouring lines are searched together.
+const COLUMNS: usize = 256;
 
 define_ops!(
     pub(crate) static ARGMAX: Op = Op::new("ArgMax", 1..=1, infer_extreme, extreme::<true>)
@@ -101,25 +104,53 @@ fn infer_extreme(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 }
 
 fn extreme<const LARGEST: bool>(call: &mut Call) -> Result<Vec<Tensor>> {
-    fn position<T: PartialOrd + Copy, const LARGEST: bool>(line: &[T], out: &mut [i64]) {
-        let mut best = line[0];
-        out[0] = 0;
-        for (at, &value) in (0..).zip(line) {
-            let is_no_better = if LARGEST { value <= best } else { value >= best };
-            if !is_no_better {
-                (best, out[0]) = (value, at);
-                if value.partial_cmp(&value).is_none() {
-                    return;
+    let [_, len, inner] = lines_along(call.input(0).shape(), call.attrs.int("axis"))?;
+    let x = call.input(0).row_major()?;
+    let positions = Tensor::build(call.outputs[0].shape(), |out| {
+        parallel_chunks(
+            out,
+            1,
+            GRAIN.div_ceil(len),
+            |first, out| with_element!(x.dtype(), T => search::<T, LARGEST>(x.values(), [len, inner], first, out)),
+        )
+    });
+    Ok(vec![positions?])
+}
+
+/// Searches the middle axis of `[outer, len, inner]` where it lies, for the results from `first` on.
+fn search<T: Element, const LARGEST: bool>(
+    values: &[T],
+    [len, inner]: [usize; 2],
+    mut first: usize,
+    mut out: &mut [i64],
+) {
+    // A NaN beats all but an earlier one.
+    let beats = |value: T, best: T| {
+        let is_no_better = if LARGEST { value <= best } else { value >= best };
+        !is_no_better && best.partial_cmp(&best).is_some()
+    };
+    let mut best = [T::default(); COLUMNS];
+    while !out.is_empty() {
+        let (values, column) = (&values[first / inner * len * inner..][..len * inner], first % inner);
+        let count = out.len().min(inner - column).min(COLUMNS);
+        let (positions, rest) = std::mem::take(&mut out).split_at_mut(count);
+        if inner == 1 {
+            let better =
+                |best: (i64, T), (at, &value): (i64, &T)| if beats(value, best.1) { (at, value) } else { best };
+            positions[0] = (0..).zip(values).fold((0, values[0]), better).0;
+        } else {
+            positions.fill(0);
+            best[..count].copy_from_slice(&values[column..][..count]);
+            for (at, row) in (0..).zip(values[column..].chunks(inner)) {
+                for ((position, best), &value) in positions.iter_mut().zip(&mut best).zip(row) {
+                    if beats(value, *best) {
+                        (*position, *best) = (at, value);
+                    }
                 }
             }
         }
+        (first, out) = (first + count, rest);
     }
-    let positions = match call.input(0).dtype().widened() {
-        DType::F32 => for_each_line(call, 1, &position::<f32, LARGEST>),
-        DType::F64 => for_each_line(call, 1, &position::<f64, LARGEST>),
-        _ => for_each_line(call, 1, &position::<i64, LARGEST>),
-    };
-    Ok(vec![positions?.reshape(call.outputs[0].shape())])
 }
 
 fn infer_argsort(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
@@ -137,20 +168,41 @@ fn infer_argsort(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 
 fn argsort(call: &mut Call) -> Result<Vec<Tensor>> {
     let (count, reversal) = (call.attrs.int("count") as usize, -i64::from(call.attrs.bool("descending")));
-    let order = |keys: &mut dyn Iterator<Item = i64>, out: &mut [i64]| {
-        // Pairs are all different, so an unstable sort gives the stable order.
-        let mut pairs: Vec<(i64, i64)> = keys.map(|key| key ^ reversal).zip(0..).collect();
-        if count < pairs.len() {
-            pairs.select_nth_unstable(count);
+    let [outer, len, inner] = lines_along(call.input(0).shape(), call.attrs.int("axis"))?;
+    let lines = call.input(0).reshape([outer, len, inner]).t().row_major()?.into_owned();
+    let positions = Tensor::build(&[outer, inner, count], |out| {
+        parallel_chunks(out, count.max(1), GRAIN.div_ceil(len.max(1)), |first, out| {
+            let mut pairs = Scratch::new(len.min(2 * count + GRAIN));
+            for (line, out) in (first..).zip(out.chunks_exact_mut(count.max(1))) {
+                with_element!(lines.dtype(), T => {
+                    let key = |&value: &T| if T::DTYPE.is_float() { ordinal(value.convert()) } else { value.convert() };
+                    let line = &lines.values::<T>()[line * len..][..len];
+                    first_positions(&mut line.iter().map(|value| key(value) ^ reversal), &mut pairs, out)
+                })
+            }
+        })
+    });
+    Ok(vec![positions?.t().reshape(call.outputs[0].shape())])
+}
+
+/// Writes the positions of the least keys, in order. `pairs` has room for all the keys, or for more than are wanted.
+fn first_positions(keys: &mut dyn Iterator<Item = i64>, pairs: &mut [[i64; 2]], out: &mut [i64]) {
+    // Pairs are all different, so an unstable sort gives the stable order.
+    let order = |&[key, position]: &[i64; 2]| (key, position);
+    let mut held = 0;
+    for (position, key) in (0..).zip(keys) {
+        if held == pairs.len() {
+            pairs.select_nth_unstable_by_key(out.len(), order);
+            held = out.len();
         }
-        pairs[..count].sort_unstable();
-        out.iter_mut().zip(pairs).for_each(|(out, (_, position))| *out = position);
-    };
-    let positions = match call.input(0).dtype().is_float() {
-        true => for_each_line(call, count, &|line, out| order(&mut line.iter().copied().map(ordinal), out)),
-        false => for_each_line(call, count, &|line, out| order(&mut line.iter().copied(), out)),
-    };
-    Ok(vec![positions?.reshape(call.outputs[0].shape())])
+        pairs[held] = [key, position];
+        held += 1;
+    }
+    if out.len() < held {
+        pairs[..held].select_nth_unstable_by_key(out.len(), order);
+    }
+    pairs[..out.len()].sort_unstable_by_key(order);
+    out.iter_mut().zip(pairs).for_each(|(out, pair)| *out = pair[1]);
 }
 
 /// An integer that sorts as the float should: both zeros alike, and every NaN last.
@@ -161,21 +213,4 @@ fn ordinal(value: f64) -> i64 {
         ..0.0 => -magnitude,
         _ => magnitude,
     }
-}
-
-type Pick<'a, T> = &'a (dyn Fn(&[T], &mut [i64]) + Sync);
-
-/// Has `pick` write `count` positions for each line along the axis. The result is `[outer, count, inner]`.
-fn for_each_line<T: Element>(call: &Call, count: usize, pick: Pick<T>) -> Result<Tensor> {
-    let [outer, len, inner] = lines_along(call.input(0).shape(), call.attrs.int("axis"))?;
-    let lines = call.input(0).reshape([outer, len, inner]).t();
-    let lines = lines.in_dtype(T::DTYPE)?.row_major()?.into_owned();
-    let values = lines.values::<T>();
-    let positions = Tensor::build(&[outer, inner, count], |out| {
-        parallel_chunks(out, count.max(1), GRAIN.div_ceil(len.max(1)), |first, out| {
-            let lines = values[first * len..].chunks_exact(len.max(1));
-            lines.zip(out.chunks_exact_mut(count.max(1))).for_each(|(line, out)| pick(line, out));
-        })
-    });
-    Ok(positions?.t())
 }

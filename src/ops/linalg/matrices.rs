@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use crate::eager::{Attrs, Call, Op, run_all};
 use crate::error::{Error, Result, ensure, error};
 use crate::kernels::linalg::{Matrix, View};
+use crate::kernels::pool::ensure_room;
 use crate::kernels::threads::parallel_ranges;
 use crate::ops::assertion::assert_none;
 use crate::ops::decomposing::filled;
@@ -77,6 +78,7 @@ pub(super) fn for_each_matrix(call: &Call, function: &MatrixFunction) -> Result<
     }
 
     let (attrs, [m, n]) = (call.attrs, shapes[0].1);
+    ensure_room(batch.iter().product(), 256, "matrices")?;
     let results = vec![OnceLock::new(); batch.iter().product()];
     parallel_ranges(results.len(), GRAIN.div_ceil((m * n * m.min(n)).max(64)), &|places| {
         for place in places {
