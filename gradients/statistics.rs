@@ -27,9 +27,11 @@ pub(super) fn register(rules: &mut Rules) {
             0.0 => Contribution::ZERO,
             1.0 => (g * x.sign()).into(),
             p if p.is_infinite() => (shared_among(b, &x.abs().eq(&y), &g) * x.sign()).into(),
-            p => (g.widened() * norm_slope(x.widened(), y.widened(), p, b.attrs().ints("axes")))
-                .into_dtype(x.dtype())
-                .into(),
+            p => {
+                let (axes, wide) = (b.attrs().ints("axes"), x.widened());
+                let y = if x.dtype().is_half() { wide.norm(p, Keep(axes)) } else { y };
+                (g.widened() * norm_slope(wide, y, p, axes)).into_dtype(x.dtype()).into()
+            }
         }])
     });
 }

@@ -3,6 +3,7 @@
 use super::batching::Batched;
 use super::channels::{in_order, inner_len, nearest_order};
 use super::decomposing::{widened, with_trailing_axes};
+use super::operand::{nearest, unrounded};
 use super::{Keep, Operand, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
@@ -94,11 +95,12 @@ impl Tensor {
     /// If the dtypes are not one float, the shapes do not fit, or `eps` is negative.
     #[track_caller]
     pub fn layer_norm(&self, weight: impl Operand, bias: impl Operand, eps: f64) -> Tensor {
-        let (weight, bias) = (self.per_index(-1, weight), self.per_index(-1, bias));
+        let [x, weight, bias] = self.with_parameters(weight, bias);
+        let (weight, bias) = (x.per_index(-1, weight), x.per_index(-1, bias));
         if weight.rank() > 1 || bias.rank() > 1 {
-            return self.layer_norm(1, 0, eps) * &*weight + &*bias;
+            return (x.layer_norm(1, 0, eps) * &*weight + &*bias).into_dtype(self.dtype());
         }
-        run(&LAYER_NORM, [self.into(), weight, bias], attrs!(eps = eps))
+        run(&LAYER_NORM, [x, weight, bias], attrs!(eps = eps)).into_dtype(self.dtype())
     }
 
     /// `x / sqrt(mean(x²) + eps) * weight`, by the mean over the last axis.
@@ -107,11 +109,12 @@ impl Tensor {
     /// As [`layer_norm`](Self::layer_norm) does.
     #[track_caller]
     pub fn rms_norm(&self, weight: impl Operand, eps: f64) -> Tensor {
-        let weight = self.per_index(-1, weight);
+        let [x, weight, _] = self.with_parameters(weight, 0);
+        let weight = x.per_index(-1, weight);
         if weight.rank() > 1 {
-            return self.rms_norm(1, eps) * &*weight;
+            return (x.rms_norm(1, eps) * &*weight).into_dtype(self.dtype());
         }
-        run(&RMS_NORM, [self.into(), weight], attrs!(eps = eps))
+        run(&RMS_NORM, [x, weight], attrs!(eps = eps)).into_dtype(self.dtype())
     }
 
     /// Normalises each sample of `[batch, channels, ...]` within each of `groups` runs of channels, then applies a
@@ -122,8 +125,9 @@ impl Tensor {
     /// negative.
     #[track_caller]
     pub fn group_norm(&self, groups: usize, weight: impl Operand, bias: impl Operand, eps: f64) -> Tensor {
-        let inputs = [self.into(), self.per_index(1, weight), self.per_index(1, bias)];
-        run(&GROUP_NORM, inputs, attrs!(groups = groups, eps = eps))
+        let [x, weight, bias] = self.with_parameters(weight, bias);
+        let (weight, bias) = (x.per_index(1, weight), x.per_index(1, bias));
+        run(&GROUP_NORM, [x, weight, bias], attrs!(groups = groups, eps = eps)).into_dtype(self.dtype())
     }
 
     /// Normalises each channel of `[batch, channels, ...]` by this batch's statistics, as in training, then applies
@@ -133,15 +137,31 @@ impl Tensor {
     /// If the dtypes are not one float, the shapes do not fit, or `eps` is negative.
     #[track_caller]
     pub fn batch_norm(&self, weight: impl Operand, bias: impl Operand, eps: f64) -> (Tensor, Tensor, Tensor) {
-        let inputs = vec![self.into(), self.per_index(1, weight), self.per_index(1, bias)];
-        let outputs = run_all(&BATCH_NORM, inputs, attrs!(eps = eps)).or_panic();
-        <[Tensor; 3]>::try_from(outputs).expect("it has three outputs").into()
+        let [x, weight, bias] = self.with_parameters(weight, bias);
+        let (weight, bias) = (x.per_index(1, weight), x.per_index(1, bias));
+        let outputs = run_all(&BATCH_NORM, vec![x, weight, bias], attrs!(eps = eps)).or_panic();
+        let [y, mean, variance] = outputs.try_into().expect("it has three outputs");
+        (y.into_dtype(self.dtype()), mean.into_dtype(self.dtype()), variance.into_dtype(self.dtype()))
+    }
+
+    /// This tensor, a weight and a bias. Half floats are widened if a scalar or a step between ops would be rounded.
+    #[track_caller]
+    fn with_parameters<'a>(&'a self, weight: impl Operand + 'a, bias: impl Operand + 'a) -> [Input<'a>; 3] {
+        let dtype = self.dtype();
+        let scalars = [None, weight.beside_halves(dtype), bias.beside_halves(dtype)];
+        let inputs = [self.into(), weight.into_input(dtype), bias.into_input(dtype)];
+        let is_composed = inputs[1..].iter().any(|it: &Input| it.rank() > 1);
+        if (is_composed || scalars.iter().flatten().any(|&value| nearest(value, dtype) != value))
+            && let Some(wide) = unrounded(&inputs, &scalars)
+        {
+            return wide.try_into().expect("there are three");
+        }
+        inputs
     }
 
     /// A weight or bias, with a single value repeated for each index of an axis.
     #[track_caller]
-    fn per_index<'a>(&self, axis: isize, values: impl Operand + 'a) -> Input<'a> {
-        let values = values.into_input(self.dtype());
+    fn per_index<'a>(&self, axis: isize, values: Input<'a>) -> Input<'a> {
         match if axis < 0 { self.shape().last() } else { self.shape().get(axis as usize) } {
             Some(&len) if values.rank() == 0 || (values.shape() == [1] && len != 1) => {
                 values.into_owned().placed_like(self).broadcast_to([len]).into()
@@ -238,7 +258,12 @@ fn rows_grad_batch(batch: &mut Batch, forward: &'static Op) -> Batched {
 fn with_neutral_parameters(x: &Tensor, count: usize) -> Vec<Tensor> {
     [x.clone()]
         .into_iter()
-        .chain([1, 0].iter().take(count - 1).map(|&value| x.per_index(-1, value).into_owned()))
+        .chain(
+            [1, 0]
+                .iter()
+                .take(count - 1)
+                .map(|&value| x.per_index(-1, Tensor::scalar(value, x.dtype()).into()).into_owned()),
+        )
         .collect()
 }
 

@@ -186,21 +186,29 @@ pub(super) fn run_with_scalars<const N: usize>(
 /// The op in f32, rounded once, if a scalar would otherwise lose something.
 #[track_caller]
 fn with_unrounded(op: &'static Op, inputs: &[Input], scalars: &[Option<f64>]) -> Option<Tensor> {
-    let (dtype, pointwise) = (inputs[0].dtype(), op.as_pointwise()?);
-    let compares = pointwise.signature == Signature::Predicate;
+    let (dtype, compares) = (inputs[0].dtype(), op.as_pointwise()?.signature == Signature::Predicate);
     let is_lost = |&value: &f64| nearest(value, dtype) != if compares { as_bound(value, dtype) } else { value };
-    if !scalars.iter().flatten().any(is_lost) || inputs.iter().any(|input| input.dtype() != dtype) {
+    if !scalars.iter().flatten().any(is_lost) {
+        return None;
+    }
+    let result = run_all(op, unrounded(inputs, scalars)?, attrs!()).or_panic().remove(0);
+    Some(if compares { result } else { result.into_dtype(dtype) })
+}
+
+/// The inputs as f32, with the scalars among them as they were given. `None` unless all are one kind of half float.
+#[track_caller]
+pub(super) fn unrounded<'a>(inputs: &[Input], scalars: &[Option<f64>]) -> Option<Vec<Input<'a>>> {
+    if inputs.iter().any(|input| !input.dtype().is_half() || input.dtype() != inputs[0].dtype()) {
         return None;
     }
     let mut wide = Vec::new();
     for (input, scalar) in inputs.iter().zip(scalars) {
         wide.push(Input::Owned(if let Some(value) = *scalar { Tensor::new(value as f32) } else { input.widened() }));
     }
-    let result = run_all(op, wide, attrs!()).or_panic().remove(0);
-    Some(if compares { result } else { result.into_dtype(dtype) })
+    Some(wide)
 }
 
-fn nearest(value: f64, dtype: DType) -> f64 {
+pub(super) fn nearest(value: f64, dtype: DType) -> f64 {
     with_element!(dtype, T => T::from_float(value).convert())
 }
 

@@ -37,6 +37,7 @@ define_ops!(
 
 impl Tensor {
     /// `exp(x) / exp(x).sum(Keep(axis))`, without overflow. An element of -∞ gets 0, unless all are -∞: that is NaN.
+    /// Elements of +∞ share all the weight.
     ///
     /// ```
     /// # use gradtape::prelude::*;

@@ -5,7 +5,7 @@ use std::fmt;
 use super::assertion::assert_none;
 use super::batching::Batched;
 use super::decomposing::is;
-use super::operand::as_bound;
+use super::operand::{as_bound, nearest};
 use super::{Ints, Operand, identity, like_input, same_dtype};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Line, Op, attrs, define_ops, try_run};
@@ -96,7 +96,11 @@ impl Tensor {
     /// `InvalidArgument`, with the label, how many values are not close, the first, and this line.
     #[track_caller]
     pub fn check_close(&self, expected: impl Operand, relative: f64, absolute: f64, label: &str) -> Result<Tensor> {
-        let expected = expected.into_input(self.dtype()).stop_gradient();
+        let dtype = self.dtype();
+        if let Some(value) = expected.beside_halves(dtype).filter(|&it| as_bound(it, dtype) != nearest(it, dtype)) {
+            return Ok(self.widened().check_close(value, relative, absolute, label)?.cast(dtype));
+        }
+        let expected = expected.into_input(dtype).stop_gradient();
         try_run(
             &CHECK_CLOSE,
             [self.into(), expected.into()],

@@ -6,7 +6,8 @@ use crate::{DType, Gradients, Module, State, Tensor, Variable};
 /// The Euclidean norm of all the gradients together, as an f64 scalar.
 pub fn global_norm(gradients: &Gradients) -> Tensor {
     // In f64, since the square of an exploding f32 gradient overflows just when it most needs clipping.
-    gradients.iter().map(|(_, _, gradient)| gradient.cast(DType::F64).square().sum(..)).sum::<Tensor>().sqrt()
+    let norms: Vec<_> = gradients.iter().map(|(_, _, gradient)| gradient.cast(DType::F64).norm(2.0, ..)).collect();
+    if norms.is_empty() { Tensor::new(0.0) } else { Tensor::stack(&norms, 0).norm(2.0, ..) }
 }
 
 /// Scales all the gradients alike, if need be, so that their [`global_norm`] is at most `max_norm`.

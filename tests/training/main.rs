@@ -11,6 +11,7 @@ mod layers;
 mod mock;
 mod models;
 mod optim;
+mod ranges;
 mod resuming;
 mod trainer;
 

@@ -87,19 +87,24 @@ impl<'a, T: Lane> Single<'a, T> {
         let (keys, mask) = (it.shared_by(it.key, item, head), it.mask.map(|mask| mask.matrix(item, head)));
         self.query.copy_from_slice(row(it.query.matrix(item, head), position, &mut self.spare));
         let weights = &mut self.weights[..it.keys_before(position + 1)];
+        let added = |key: usize| mask.map_or(0.0, |mask| element(mask, position, key).as_f64());
         vectorized(
             #[inline(always)]
             || {
-                let mut peak = f64::MIN;
+                let mut peak = f64::NEG_INFINITY;
                 for (key, score) in weights.iter_mut().enumerate() {
-                    *score = mask.map_or(0.0, |mask| element(mask, position, key).as_f64());
+                    *score = added(key);
                     if *score != f64::NEG_INFINITY {
                         *score += dot(&self.query, row(keys, key, &mut self.spare)) * it.scale.as_f64();
                     }
                     peak = if *score > peak { *score } else { peak };
                 }
+                if peak.is_infinite() {
+                    let tied = (0..weights.len()).filter(|&key| weights[key] == peak && added(key).is_finite());
+                    break_tie(tied.collect(), &self.query, it.scale, keys, weights);
+                }
                 for weight in &mut *weights {
-                    *weight = exp(below(*weight, peak));
+                    *weight = exp(below(*weight, peak.max(f64::MIN)));
                 }
                 let total: f64 = weights.iter().sum();
                 let share = if total == 0.0 { 0.0 } else { total.recip() };
@@ -109,6 +114,21 @@ impl<'a, T: Lane> Single<'a, T> {
                 (weights.len(), [peak.max(T::min_value().as_f64()), share])
             },
         )
+    }
+}
+
+/// Of the keys whose best scores overflowed alike, gives +∞ to those that lie furthest along the query, and -∞ to the rest.
+#[cold]
+fn break_tie<T: Lane>(tied: Vec<usize>, query: &[T], scale: T, keys: Matrix<T>, scores: &mut [f64]) {
+    let largest = query.iter().fold(T::zero(), |largest, x| x.abs().max(largest));
+    let direction = |x: T| if x.is_infinite() { x.signum() } else { x / largest } * scale.signum();
+    let reach = |&key: &usize| -> f64 {
+        let terms = query.iter().enumerate().map(|(at, &x)| direction(x).as_f64() * element(keys, key, at).as_f64());
+        terms.map(|term| term / query.len() as f64).sum()
+    };
+    let furthest = tied.iter().map(reach).fold(f64::NEG_INFINITY, f64::max);
+    for key in &tied {
+        scores[*key] = if reach(key) < furthest { f64::NEG_INFINITY } else { f64::INFINITY };
     }
 }
 

@@ -71,6 +71,11 @@ pub fn case<const N: usize, R: TensorOutputs>(
     Case { inputs: inputs.into(), function: Arc::new(function) }
 }
 
+/// Whether [`for_each_case`] runs its usual cases of every row.
+pub fn is_whole_table() -> bool {
+    ["GRADTAPE_ROW", "GRADTAPE_SEED"].iter().all(|name| std::env::var_os(name).is_none())
+}
+
 /// Runs a property, which panics if it fails, on a case of each row in each round, and reports every row that fails.
 /// `GRADTAPE_ROW=name` picks the rows whose names start so, and `GRADTAPE_SEED=number` draws other cases.
 pub fn for_each_case(rounds: &[Round], property: impl Fn(&Row, &Case, &mut Draw)) {
