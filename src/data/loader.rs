@@ -9,9 +9,9 @@ use std::thread::{self, JoinHandle};
 
 use super::Dataset;
 use super::dataset::shuffled;
-use crate::platform::IS_PROCESS;
 use crate::error::OrPanic;
 use crate::kernels::pool::ensure_room;
+use crate::platform::IS_PROCESS;
 use crate::{Fallible, Result, Rng, Tensor, no_grad, with_thread_count};
 
 type Transform<const N: usize> = Arc<dyn Fn([Tensor; N], &Rng) -> Result<[Tensor; N]> + Send + Sync>;

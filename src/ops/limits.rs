@@ -18,10 +18,17 @@ impl Tensor {
     /// `self * weight`, where a weight of zero hides an infinity or a NaN, and then has no gradient.
     #[track_caller]
     pub(super) fn weighted_by(&self, weight: &Tensor) -> Tensor {
-        if self.is_known_finite() {
-            return self * weight;
+        let keeps = (!self.is_known_finite()).then(|| self.is_finite().logical_or(weight.ne(0.0)));
+        self.zeroed_unless(keeps.as_ref()) * weight
+    }
+
+    /// With no mask it is a view, which stands in for the `select` so that gradients add up in the same order.
+    #[track_caller]
+    pub(super) fn zeroed_unless(&self, keeps: Option<&Tensor>) -> Tensor {
+        match keeps {
+            Some(keeps) => keeps.select(self, 0.0),
+            None => self.reshape(self.shape()),
         }
-        self.is_finite().logical_or(weight.ne(0.0)).select(self, 0.0) * weight
     }
 
     /// `self - max`, the exponent of a softmax's term. +∞ is level with itself, and so takes all the weight.

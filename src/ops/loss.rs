@@ -175,11 +175,11 @@ impl Tensor {
         };
         let terms = match weight.as_ref().map(Tensor::widened) {
             None => terms(&x, &target),
-            Some(weight) if x.is_known_finite() && target.is_known_finite() => terms(&x, &target).weighted_by(&weight),
             // What a weight of zero hides must be kept out of the gradient too.
             Some(weight) => {
-                let counts = x.is_finite().logical_and(target.is_finite()).logical_or(weight.ne(0.0));
-                let [x, target, weight] = [x, target, weight].map(|it| counts.select(it, 0.0));
+                let counts = (!(x.is_known_finite() && target.is_known_finite()))
+                    .then(|| x.is_finite().logical_and(target.is_finite()).logical_or(weight.ne(0.0)));
+                let [x, target, weight] = [x, target, weight].map(|it| it.zeroed_unless(counts.as_ref()));
                 terms(&x, &target).weighted_by(&weight)
             }
         };
@@ -271,17 +271,17 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
         attrs!(reduction = reduction.name(), ignore_index = ignore_index, label_smoothing = smoothing)
     };
     if target.dtype().is_float() {
-        let mut target = classes_last(target).widened();
+        let mut target = in_rows(&classes_last(target));
         if smoothing > 0.0 {
             target = target * (1.0 - smoothing) + smoothing / classes as f64;
         }
-        return reduction.apply(against_shares(&logits.widened(), &weighted(target, weight)), dtype);
+        return reduction.apply(against_shares(&in_rows(&logits), &weighted(target, weight)), dtype);
     }
     let Some(weight) = weight else {
         return run(&CROSS_ENTROPY, [logits, target.into()], fused(reduction, smoothing));
     };
 
-    let (logits, weight, labels) = (logits.widened(), weight.widened(), target.cast(DType::I64));
+    let (logits, weight, labels) = (in_rows(&logits), weight.widened(), target.cast(DType::I64));
     let counts = labels.ne(ignore_index);
     let row_weights = counts.select(weight.take(counts.select(&labels, 0), 0), 0.0);
     let shares = &row_weights * (1.0 - smoothing);
@@ -296,6 +296,12 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
     }
 }
 
+/// Widened and row-major, as its gradients then are too, so that a trace adds up in the order that eager code does.
+#[track_caller]
+fn in_rows(x: &Tensor) -> Tensor {
+    if x.rank() > 2 { x.widened().flatten(..).reshape(x.shape()) } else { x.widened() }
+}
+
 /// Each row's cross-entropy against a share for each class.
 #[track_caller]
 fn against_shares(logits: &Tensor, shares: &Tensor) -> Tensor {
@@ -306,7 +312,7 @@ fn against_shares(logits: &Tensor, shares: &Tensor) -> Tensor {
 #[track_caller]
 fn without_void_rows(logits: &Tensor, shares: &Tensor) -> Tensor {
     if logits.numel() == 0 || logits.is_known_finite() {
-        return logits.clone();
+        return logits.zeroed_unless(None);
     }
     let has_softmax = logits.stop_gradient().max(Keep(-1)).gt(f64::NEG_INFINITY);
     has_softmax.logical_or(shares.any(Keep(-1))).select(logits, 0.0)

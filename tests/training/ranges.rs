@@ -1,6 +1,7 @@
 //! Training state keeps its range: beside huge gradients, and in models of half floats.
 
 use approx::assert_relative_eq;
+use gradtape::data::{Loader, TensorDataset};
 use gradtape::io::{LoadOptions, load_tensors};
 use gradtape::nn::{BatchNorm, Mode};
 use gradtape::optim::*;
@@ -74,4 +75,13 @@ fn blending_passes_over_masks_and_spans_the_whole_range() {
     let average = variable([f64::NEG_INFINITY, -6e4]);
     average.blend_toward(&variable([f64::NEG_INFINITY, 6e4]), 0.25);
     assert_eq!(average.weight.read(), variable([f64::NEG_INFINITY, -3e4]).weight.read());
+}
+
+#[test]
+fn an_epoch_too_long_to_put_in_order_is_refused() {
+    let dataset = TensorDataset::new([Tensor::new(1f32).broadcast_to([1 << 50])]).unwrap();
+    let loader = Loader::new(dataset, 2);
+    for loader in [loader.clone().shuffle(0), loader] {
+        assert!(panic_message(|| loader.epoch(0)).contains("cannot allocate"));
+    }
 }

@@ -57,6 +57,10 @@ fn every_row_decomposes_at_ties_infinities_and_nans() {
             if row.name.starts_with("attention") && inputs.len() > 2 {
                 // A product cannot pass over a value for just those queries that give it no weight.
                 inputs[2] = case.inputs[2].clone();
+                if special.is_infinite() {
+                    // Only the kernel ranks scores that are all infinite.
+                    inputs[..2].clone_from_slice(&case.inputs[..2]);
+                }
             }
             let order = usize::from(special == 0.0);
             assert_same(&inputs, &|inputs| results(case, inputs, order, &mut weights));
