@@ -158,7 +158,7 @@ fn a_steep_slope_does_not_overflow_before_it_meets_a_small_factor() {
     let functions: [fn(&Tensor) -> Tensor; 3] = [|x| 1.0 / x, Tensor::recip, |x| x.pow(-1.0)];
     for reciprocal in functions {
         let function = |x: &Tensor| reciprocal(&x.maximum(1e-20)).log();
-        assert_is(&jvp(&Tensor::new(0f32), &Tensor::new(1f32), function).unwrap().1, &[0.0]);
+        assert_is(&jvp(&Tensor::new(0f32), Tensor::new(1f32), function).unwrap().1, &[0.0]);
         assert_gives(Tensor::new(2e-20f32), function, &[45.359], &[-5e19]);
     }
     assert_gives(Tensor::new([0.0, -1.0]), |x| x.max(0).sqrt(), &[0.0], &[INF, 0.0]);
@@ -217,7 +217,7 @@ fn equal_values_do_no_harm_to_the_gradient_of_other_vectors() {
     assert_gives(a(), by_eigh, &[2.0], &edge);
     assert_gives(a().at((.., ..2)), by_svd, &[2.0], &[1.0, 1.0, 1.0, 0.0, 1.0, 0.0]);
     assert_gives(a().at(..2), by_svd, &[2.0], &[1.0, 1.0, 1.0, 1.0, 0.0, 0.0]);
-    assert_is(&jvp(&a(), &a().ones_like(), by_svd).unwrap().1, &[5.0]);
+    assert_is(&jvp(&a(), a().ones_like(), by_svd).unwrap().1, &[5.0]);
 }
 
 /// These derivatives exist, but need the vectors of the equal values. Leaving those out would give a wrong number.
@@ -238,7 +238,11 @@ fn a_derivative_that_needs_the_vectors_of_equal_values_is_nan() {
 fn the_determinant_has_a_hessian_at_any_rank() {
     let want = Tensor::new([[0.0, 0.0, 0.0, 1.0], [0.0, 0.0, -1.0, 0.0], [0.0, -1.0, 0.0, 0.0], [1.0, 0.0, 0.0, 0.0]]);
     for a in [[[1.0, 2.0], [2.0, 4.0]], [[0.0; 2]; 2], [[1.0, 2.0], [2.0, 4.0 + 1e-13]]] {
-        assert_close(&[hessian(&Tensor::new(a), Tensor::det).unwrap().reshape([4, 4])], &[want.clone()], 1e-12);
+        assert_close(
+            &[hessian(&Tensor::new(a), Tensor::det).unwrap().reshape([4, 4])],
+            std::slice::from_ref(&want),
+            1e-12,
+        );
     }
     let rng = Rng::new(0);
     for rank in 1..4 {
