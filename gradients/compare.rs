@@ -1,9 +1,10 @@
 use super::pointwise::FIRST;
 use super::{Rules, Saves};
-use crate::ops::compare::{OPS, SELECT};
+use crate::ops::compare::*;
 
 pub(super) fn register(rules: &mut Rules) {
-    rules.none(OPS, "its result is true or false");
+    let predicates = [&EQ, &NE, &LT, &LE, &GT, &GE, &IS_NAN, &IS_FINITE, &LOGICAL_AND, &LOGICAL_OR, &LOGICAL_NOT];
+    rules.none(&predicates, "its result is true or false");
     rules.add(&SELECT, [Saves::NOTHING, FIRST], |b| {
         let (g, condition) = (b.upstream(0), b.input(0));
         [

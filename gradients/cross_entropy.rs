@@ -13,7 +13,7 @@ pub(super) fn register(rules: &mut Rules) {
         let (h, g, logits, labels) = (b.upstream(0).widened(), b.input(0).widened(), b.input(1).widened(), b.input(2));
         let dg =
             b.if_wanted(0, || Ok((&h * fused(b, &g.ones_like(), &logits, labels)?).sum(-1).into_sum_to(g.shape())));
-        let counts = labels.cast(DType::I64).ne(b.attrs().int("ignore_index"));
+        let counts = labels.cast(DType::I64).ne(LossAttrs::of(b.attrs()).ignore_index);
         // An ignored row may have no softmax.
         let softmax = || counts.unsqueeze(-1).select(&logits, 0.0).softmax(-1);
         let dlogits = b.if_wanted(1, || Ok(run_binary(&SOFTMAX_GRAD, &h * row_weights(b, &g, &counts)?, softmax())));

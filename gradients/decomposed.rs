@@ -3,7 +3,8 @@
 
 use super::{Contribution, Rules, Saves};
 use crate::error::{Result, error};
-use crate::ops::{bits, gradient_only, indexing, windows};
+use crate::ops::linalg::{factors, systems};
+use crate::ops::{bits, create, gradient_only, indexing, windows};
 
 pub(super) fn register(rules: &mut Rules) {
     let on_floats = [
@@ -12,12 +13,21 @@ pub(super) fn register(rules: &mut Rules) {
         &indexing::TAKE_ADD_IN_RANGE,
         &indexing::GATHER_IN_RANGE,
         &indexing::SCATTER_ADD_IN_RANGE,
+        &factors::CHOLESKY_UNCHECKED,
+        &factors::EIGH_UNCHECKED,
+        &factors::EIGVALSH_UNCHECKED,
+        &factors::SVD_UNCHECKED,
+        &factors::SVDVALS_UNCHECKED,
+        &factors::QR_UNCHECKED,
+        &systems::LU,
+        &systems::SUBSTITUTE,
+        &windows::PAD,
+        &windows::REDUCE_WINDOWS,
     ];
-    for op in on_floats.iter().chain(windows::OPS) {
+    for op in on_floats {
         rules.add(op, Saves::NOTHING, |_| refusal());
     }
-    rules.none(bits::OPS, "its result is an integer");
-    rules.none(&[&bits::BITCAST], "its result is an integer");
+    rules.none(&[&bits::BIT_AND, &bits::SHIFT_RIGHT, &bits::BITCAST, &create::IOTA], "its result is an integer");
 }
 
 fn refusal() -> Result<Vec<Contribution>> {

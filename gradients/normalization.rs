@@ -32,10 +32,10 @@ fn batch_norm(b: &mut Backward) -> Result<Vec<Option<Tensor>>> {
     if b.try_upstream(1).or(b.try_upstream(2)).is_some() {
         let (x, sets) = (b.input(0), Sets::of(&BATCH_NORM_GRAD, b, b.input(0).shape()));
         let (dmean, dvariance) = (sets.parameter(b.upstream(1)), sets.parameter(b.upstream(2)));
-        let count = (sets.shape[0] * sets.shape[2]).max(1);
-        let mut dx = (dmean / count).broadcast_to(&sets.shape);
+        let count = x.count_of(&[sets.shape[0], sets.shape[2]], dmean.dtype()).maximum(1.0);
+        let mut dx = (dmean / &count).broadcast_to(&sets.shape);
         if b.try_upstream(2).is_some() {
-            dx += dvariance * (4.0 / count as f64) * sets.centre(&(sets.view(x) * 0.5));
+            dx += dvariance * (4.0 / count) * sets.centre(&(sets.view(x) * 0.5));
         }
         let dx = dx.reshape(x.shape()).into_dtype(x.dtype());
         gradients[0] = Some(gradients[0].iter().fold(dx, |dx, through_y| dx + through_y));

@@ -7,9 +7,11 @@ use crate::tensor::{DType, Tensor};
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&SUM, Saves::NOTHING, |b| Ok([spread(b, b.upstream(0))?]));
-    rules.add(&MEAN, Saves::NOTHING, |b| {
-        let (g, count) = (b.upstream(0), reduced_count(b.input_spec(0).shape(), b.attrs().ints("axes"))?);
-        Ok([spread(b, &(g.widened() / count.max(1)).into_dtype(g.dtype()))?])
+    // The output only shows whether the call was traced. With no elements, the share goes to none.
+    rules.add(&MEAN, Saves::OUTPUTS, |b| {
+        let (g, sizes) = (b.upstream(0), reduced_sizes(b.input_spec(0).shape(), b.attrs().ints("axes"))?);
+        let count = b.output(0).count_of(if sizes.contains(&0) { &[] } else { &sizes }, g.dtype().widened());
+        Ok([spread(b, &(g.widened() / count).into_dtype(g.dtype()))?])
     });
     for op in [&MAX, &MIN] {
         rules.add(op, Saves::INPUTS | Saves::OUTPUTS, |b| {

@@ -1,6 +1,6 @@
 use super::Rules;
-use crate::ops::sorting::OPS;
+use crate::ops::sorting::*;
 
 pub(super) fn register(rules: &mut Rules) {
-    rules.none(OPS, "its result is a position");
+    rules.none(&[&ARGMAX, &ARGMIN, &ARGSORT], "its result is a position");
 }

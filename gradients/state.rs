@@ -12,7 +12,14 @@ pub(super) fn register(rules: &mut Rules) {
     rules.none(&[&ASSIGN, &ASSIGN_ADD, &ASSIGN_SUB, &ASSIGN_SLICE], "it changes a variable, and has no result");
     rules.none(&[&NOTE], "its result is a position");
     rules.add(&RECALL, Saves::NOTHING, |b| [None, Some(b.take_upstream())]);
-    rules.none(updates::OPS, "it changes variables, and has no result");
-    rules.none(rng::OPS, "its result is random");
-    rules.none(sampling::OPS, "its result is a random choice");
+    rules.none(
+        &[&updates::SGD_UPDATE, &updates::ADAM_UPDATE, &updates::RMS_PROP_UPDATE],
+        "it changes variables, and has no result",
+    );
+    rules.none(
+        &[&rng::NEXT_STREAM, &rng::RANDOM_BITS, &rng::RANDOM_UNIFORM, &rng::RANDOM_NORMAL],
+        "its result is random",
+    );
+    let choices = [&sampling::RANDOM_INTEGERS, &sampling::RANDOM_BERNOULLI, &sampling::RANDOM_CATEGORICAL];
+    rules.none(&choices, "its result is a random choice");
 }

@@ -51,6 +51,11 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// For a tracer: a tape or an accumulator starts to track this tensor.
     fn note_watched(&self, _tensor: &Tensor, _line: Line) {}
 
+    /// For a tracer, a symbol that stands for a constant, so that ops on it are not run at once.
+    fn symbol_for(self: Arc<Self>, _constant: &Tensor, _line: Line) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
     /// The full name of the device.
     fn device(&self) -> String;
 

@@ -323,6 +323,12 @@ impl Backend for Tracer {
         true
     }
 
+    fn symbol_for(self: Arc<Self>, constant: &Tensor, line: Line) -> Result<Option<Tensor>> {
+        let Some(recording) = &mut *self.lock() else { return Err(self.used_too_late(line)) };
+        let value = recording.graph.constant(constant);
+        Ok(Some(self.symbolic(value, None, constant.spec().clone())))
+    }
+
     fn destination(&self, tensor: &Tensor) -> Option<Arc<dyn Backend>> {
         tensor.handle::<Remote>()?.value.downcast_ref::<Symbol>()?.destination.clone()
     }

@@ -12,6 +12,7 @@ use crate::catalog::{built_in_op, registered_op, released_op};
 use crate::eager::{Line, Op};
 use crate::error::{Result, error};
 use crate::function::{Function, Graph, Node, Value};
+use crate::ops::gradient_only::DECOMPOSED;
 use crate::state::variable::Kind;
 use crate::{Attr, AttrType, Attrs, Code, DType, Tensor, Variable};
 
@@ -95,7 +96,7 @@ fn encode(graph: &Graph, tensors: &mut Vec<Tensor>) -> Result<Json> {
     let numbered =
         |numbers: &[usize], values: &[Value]| values.iter().map(|it| numbers[it.index()]).collect::<Vec<_>>();
     for node in &graph.nodes {
-        if !node.op.is_built_in() && graph.primitive(node).is_some() {
+        if *node.op == DECOMPOSED {
             return Err(error!(Unimplemented, "a decomposed function cannot be saved: save the one that it came from"));
         }
         let mut attrs = serde_json::Map::new();

@@ -192,12 +192,15 @@ impl BatchNorm {
             let centred = x - self.running_mean.read().widened().reshape(&per_channel);
             return (centred * scale.reshape(&per_channel) + bias.reshape(&per_channel)).into_dtype(dtype);
         }
-        let count = x.numel() / channels.max(1);
-        assert!(count > 1, "BatchNorm cannot train on {shape:?}, as a variance needs two values: drop such a batch");
+        assert!(
+            x.numel() > channels,
+            "BatchNorm cannot train on {shape:?}, as a variance needs two values: drop such a batch"
+        );
         let (y, mean, variance) = x.batch_norm(weight, bias, self.eps);
         no_grad(|| {
             move_toward(&self.running_mean, &mean, self.momentum);
-            move_toward(&self.running_var, &(variance * (count as f64 / (count - 1) as f64)), self.momentum);
+            let count = x.count_of(&[&shape[..1], &shape[2..]].concat(), x.dtype());
+            move_toward(&self.running_var, &(variance * (&count / (&count - 1.0))), self.momentum);
             self.num_batches_tracked.assign_add(1);
         });
         y.into_dtype(dtype)

@@ -153,11 +153,19 @@ impl Tensor {
                 let error = error!(InvalidArgument, "axis {axis} is too short to fill widths of [{before}, {after}]");
                 refuse("Pad", &[self], error);
             }
-            let source = |at: isize| if reflect { last - (last - at.abs()).abs() } else { at.clamp(0, last) };
-            let sources = Tensor::build(&[(before + last + 1 + after) as usize], |out| {
-                out.iter_mut().zip(-before..).for_each(|(out, at)| *out = source(at) as i64)
-            });
-            padded = padded.take(or_refuse("Pad", &[self], sources).placed_like(self), axis as isize);
+            let (along, size) = (axis as isize, self.shape()[axis]);
+            let [added_before, added_after] = [before, after].map(|width| width.max(0) as usize);
+            let margin = |mirrored: usize, edge: usize, width: usize| match reflect {
+                true => padded.narrow(along, mirrored, width).flip(along),
+                false => {
+                    let shape = [&padded.shape()[..axis], &[width], &padded.shape()[axis + 1..]].concat();
+                    padded.narrow(along, edge, 1).broadcast_to(shape)
+                }
+            };
+            let (start, end) =
+                (margin(1, 0, added_before), margin((size - 1).saturating_sub(added_after), size - 1, added_after));
+            let len = (before + last + 1 + after) as usize;
+            padded = Tensor::concat(&[&start, &padded, &end], along).narrow(along, (-before).max(0) as usize, len);
         }
         padded
     }

@@ -21,7 +21,8 @@ define_ops!(
         .with_batching(attention_batch)
         .with_flops(|call| flops(call, 0, [1, 1]))
         .with_autocast(Autocast::Half)
-        .with_decomposition(widened!(decompose));
+        .with_decomposition(widened!(decompose))
+        .with_defaults(|| attrs!(causal = false, offset = 0));
 
     /// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
     /// Outputs: the gradients for query, key and value.
@@ -33,7 +34,8 @@ define_ops!(
         // The scores are computed again, and each of the two products has two gradients.
         .with_flops(|call| flops(call, 3, [3, 2]))
         .with_autocast(Autocast::Half)
-        .with_decomposition(widened!(decompose_gradient));
+        .with_decomposition(widened!(decompose_gradient))
+        .with_defaults(|| attrs!(causal = false, offset = 0));
 );
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
@@ -158,13 +160,12 @@ pub(crate) struct Seen {
 impl Seen {
     #[track_caller]
     pub(crate) fn new(query: &Tensor, key: &Tensor, mask: Option<&Tensor>, causal_offset: Option<usize>) -> Self {
-        let positions = |count| Tensor::arange(0, count, 1, DType::I64).placed_like(query);
         let [queries, keys] = [query, key].map(|x| x.shape()[x.rank() - 2]);
         let added = mask.filter(|mask| mask.dtype() != DType::Bool).map(Tensor::widened);
         let by_mask = added.as_ref().map(|added| added.ne(f64::NEG_INFINITY)).or(mask.cloned());
         let by_order = causal_offset
             .filter(|&offset| offset < keys.saturating_sub(1))
-            .map(|offset| positions(keys).le(positions(queries).unsqueeze(-1) + offset));
+            .map(|offset| query.positions(keys).le(query.positions(queries).unsqueeze(-1) + offset));
         let visible = match (by_mask, by_order) {
             (Some(by_mask), Some(by_order)) => Some(by_mask.logical_and(by_order)),
             (Some(by_mask), None) if by_mask.rank() < 2 => Some(by_mask.reshape([1, by_mask.numel()])),
@@ -357,8 +358,8 @@ fn allocate(spec: &Spec) -> Result<Tensor> {
 
 fn forward<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (mut result, mut statistics) = (allocate(&call.outputs[0])?, allocate(&call.outputs[1])?);
-    let bits: &mut [T] = match statistics.dtype() {
-        DType::I64 => bytemuck::cast_slice_mut(statistics.values_mut::<i64>()),
+    let bits: &mut [T] = match size_of::<T>() {
+        8 => bytemuck::cast_slice_mut(statistics.values_mut::<i64>()),
         _ => bytemuck::cast_slice_mut(statistics.values_mut::<i32>()),
     };
     attention(call, 0).forward(result.values_mut(), bits);

@@ -4,8 +4,9 @@ use super::Operand;
 use super::decomposing::is;
 use super::elementwise::elementwise;
 use super::operand::run_binary;
+use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::tensor::{DType, Spec, Tensor};
 
 elementwise! {
@@ -15,7 +16,9 @@ elementwise! {
 
 pub(crate) static BITCAST: Op = Op::new("Bitcast", 1..=1, infer_bitcast, bitcast)
     .with_attrs(&[("dtype", AttrType::DType)])
-    .with_primitive(is!(Bitcast));
+    .with_primitive(is!(Bitcast))
+    .with_axes(AxisMap::Leading(0))
+    .built_in();
 
 impl Tensor {
     /// The bits of f32s as i32s, or those of f64s as i64s.
@@ -34,7 +37,12 @@ impl Tensor {
 }
 
 fn infer_bitcast(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    Ok(vec![inputs[0].with_dtype(attrs.dtype("dtype"))])
+    let (from, to) = (inputs[0].dtype(), attrs.dtype("dtype"));
+    ensure!(
+        matches!((from, to), (DType::F32, DType::I32) | (DType::F64, DType::I64)),
+        "{to} does not hold the bits of {from}"
+    );
+    Ok(vec![inputs[0].with_dtype(to)])
 }
 
 fn bitcast(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -23,7 +23,8 @@ define_ops!(
         .with_flops(|call| flops(call.output(), call.input(1)))
         .with_autocast(Autocast::Half)
         .with_primitive(|x, attrs| primitive(x, attrs, |stencils, groups| Primitive::Convolution { stencils, groups }))
-        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV, x, attrs)));
+        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV, x, attrs)))
+        .with_defaults(|| attrs!(groups = 1));
 
     /// Takes the attributes of the convolution whose transpose it is.
     pub(crate) static CONV_TRANSPOSE: Op = Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute))
@@ -35,7 +36,8 @@ define_ops!(
         .with_primitive(|x, attrs| {
             primitive(x, attrs, |stencils, groups| Primitive::ConvolutionTranspose { stencils, groups })
         })
-        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV_TRANSPOSE, x, attrs)));
+        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV_TRANSPOSE, x, attrs)))
+        .with_defaults(|| attrs!(groups = 1));
 
     /// Inputs: a convolution's input, and its output's gradient.
     pub(crate) static CONV_WEIGHT_GRADIENT: Op =
@@ -47,7 +49,8 @@ define_ops!(
             .with_autocast(Autocast::Half)
             .with_primitive(|x, attrs| {
                 primitive(x, attrs, |stencils, groups| Primitive::ConvolutionWeightGradient { stencils, groups })
-            });
+            })
+            .with_defaults(|| attrs!(groups = 1));
 );
 
 /// The lists have an entry for each spatial axis. A negative `end_padding` crops.

@@ -3,13 +3,18 @@
 use super::decomposing::is;
 use super::operand::IntoInput;
 use super::{Scalar, or_refuse};
-use crate::eager::{AttrType, Attrs, Call, Op, attrs, run};
+use crate::eager::facts::AxisMap;
+use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Element, Spec, Tensor};
 
-/// The i64s from 0 up, as an op, so that a decomposed graph need not hold them.
-pub(crate) static IOTA: Op =
-    Op::new("Iota", 0..=0, infer_iota, iota).with_attrs(&[("shape", AttrType::Shape)]).with_primitive(is!(Iota));
+define_ops!(
+    /// The i64s from 0 up, as an op, so that a decomposed graph need not hold them.
+    pub(crate) static IOTA: Op = Op::new("Iota", 0..=0, infer_iota, iota)
+        .with_attrs(&[("shape", AttrType::Shape)])
+        .with_primitive(is!(Iota))
+        .with_axes(AxisMap::Indivisible);
+);
 
 impl Tensor {
     pub(crate) fn iota(len: usize) -> Tensor {

@@ -10,7 +10,7 @@ use super::reduction::Reduction;
 use super::{Axes, Keep, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Op, by_float, define_ops, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, attrs, by_float, define_ops, try_run};
 use crate::error::{Code, Error, Result, ensure, error};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
@@ -28,7 +28,8 @@ define_ops!(
         .with_batching(loss_batch)
         .with_mean_as_sum(|attrs| is_mean(attrs).then_some(loss_by_sum))
         .with_autocast(Autocast::Full)
-        .with_decomposition(widened!(decompose));
+        .with_decomposition(widened!(decompose))
+        .with_defaults(|| LossAttrs::DEFAULT.to_attrs());
 
     /// Takes the loss's gradient, logits and labels.
     pub(crate) static CROSS_ENTROPY_GRAD: Op = Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward))
@@ -38,8 +39,31 @@ define_ops!(
         .with_mean_as_sum(|attrs| is_mean(attrs).then_some(gradient_by_sum))
         .linear(Linearity::In(0))
         .with_autocast(Autocast::Full)
-        .with_decomposition(widened!(decompose_grad));
+        .with_decomposition(widened!(decompose_grad))
+        .with_defaults(|| LossAttrs::DEFAULT.to_attrs());
 );
+
+/// The attributes of both ops.
+#[derive(Clone, Copy)]
+pub(crate) struct LossAttrs {
+    pub(crate) reduction: Reduction,
+    pub(crate) ignore_index: i64,
+    pub(crate) smoothing: f64,
+}
+
+impl LossAttrs {
+    pub(super) const DEFAULT: Self = Self { reduction: Reduction::Mean, ignore_index: -100, smoothing: 0.0 };
+
+    /// Of a call that inference has accepted.
+    pub(crate) fn of(attrs: &Attrs) -> Self {
+        let reduction = Reduction::of(attrs).expect("inference checked the reduction");
+        Self { reduction, ignore_index: attrs.int("ignore_index"), smoothing: attrs.float("label_smoothing") }
+    }
+
+    pub(super) fn to_attrs(self) -> Attrs {
+        attrs!(reduction = self.reduction.name(), ignore_index = self.ignore_index, label_smoothing = self.smoothing)
+    }
+}
 
 pub(super) fn check_smoothing(smoothing: f64) -> Result<()> {
     ensure!((0.0..=1.0).contains(&smoothing), "label_smoothing must be from 0 to 1, but is {smoothing}");
@@ -62,12 +86,12 @@ fn infer_grad(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 }
 
 fn is_mean(attrs: &Attrs) -> bool {
-    Reduction::of(attrs) == Ok(Reduction::Mean)
+    LossAttrs::of(attrs).reduction == Reduction::Mean
 }
 
 /// A mean has no way, since it divides by a count of all the labels.
 fn by_rows(call: &CallSpec) -> Vec<Way> {
-    let cutting = |axis| match (Reduction::of(call.attrs).ok()?, call.inputs.len()) {
+    let cutting = |axis| match (LossAttrs::of(call.attrs).reduction, call.inputs.len()) {
         (Reduction::None, _) => Some(call.carrying(axis, 3)),
         (Reduction::Sum, 2) => Some(Way::new(&[Cut(axis), Cut(axis)], &[Term])),
         (Reduction::Sum, _) => Some(Way::new(&[Whole, Cut(axis), Cut(axis)], &[Cut(axis)])),
@@ -78,7 +102,7 @@ fn by_rows(call: &CallSpec) -> Vec<Way> {
 
 /// How many labels along these axes are not ignored.
 fn counted(labels: &Tensor, axes: impl Axes, attrs: &Attrs, dtype: DType) -> Tensor {
-    labels.clone().into_dtype(DType::I64).ne(attrs.int("ignore_index")).sum(axes).cast(dtype.widened())
+    labels.clone().into_dtype(DType::I64).ne(LossAttrs::of(attrs).ignore_index).sum(axes).cast(dtype.widened())
 }
 
 fn loss_by_sum(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
@@ -105,7 +129,7 @@ fn loss_batch(batch: &mut Batch) -> Batched {
             batch.run(&attrs.clone().with("reduction", "none"))?.remove(0)
         }
     };
-    let reduced = match Reduction::of(attrs)? {
+    let reduced = match LossAttrs::of(attrs).reduction {
         Reduction::None => losses,
         Reduction::Sum => losses.widened().sum(&rows),
         Reduction::Mean => losses.widened().sum(&rows) / counted(&labels, &rows, attrs, dtype),
@@ -115,8 +139,8 @@ fn loss_batch(batch: &mut Batch) -> Batched {
 
 /// Takes the softmax once, and looks each example's labels up in it.
 fn losses_of_shared_logits(logits: &Tensor, labels: &Tensor, attrs: &Attrs) -> Result<Tensor> {
-    let (labels, smoothing) = (labels.clone().into_dtype(DType::I64), attrs.float("label_smoothing"));
-    let (counts, last) = (labels.ne(attrs.int("ignore_index")), labels.rank() - 1);
+    let (labels, smoothing) = (labels.clone().into_dtype(DType::I64), LossAttrs::of(attrs).smoothing);
+    let (counts, last) = (labels.ne(LossAttrs::of(attrs).ignore_index), labels.rank() - 1);
     // What a row holds that no example counts, even NaN, must not reach the gradient.
     let log_probabilities = counts.any(0).unsqueeze(-1).select(logits.widened(), 0.0).log_softmax(-1);
     let picked = log_probabilities.try_gather(moved(counts.select(&labels, 0), 0, last), -1);
@@ -134,7 +158,7 @@ fn losses_of_shared_logits(logits: &Tensor, labels: &Tensor, attrs: &Attrs) -> R
 }
 
 fn gradient_batch(batch: &mut Batch) -> Batched {
-    let (attrs, reduction) = (batch.attrs(), Reduction::of(batch.attrs())?);
+    let (attrs, reduction) = (batch.attrs(), LossAttrs::of(batch.attrs()).reduction);
     (0..3).for_each(|index| batch.give_batch_axis(index));
     if reduction != Reduction::None {
         let (g, labels) = (batch.inputs[0].clone(), batch.inputs[2].clone());
@@ -157,18 +181,18 @@ fn out_of_range(label: i64, position: i64, classes: usize) -> Error {
 }
 
 fn targets<'a>(attrs: &Attrs, logits: &Tensor, labels: &'a Tensor) -> Result<Targets<'a>> {
-    let (classes, ignored) = (logits.shape()[logits.rank() - 1], attrs.int("ignore_index"));
+    let (classes, ignored) = (logits.shape()[logits.rank() - 1], LossAttrs::of(attrs).ignore_index);
     for (position, &label) in labels.values::<i64>().iter().enumerate() {
         if label != ignored && !(0..classes as i64).contains(&label) {
             return Err(out_of_range(label, position as i64, classes));
         }
     }
-    Ok(Targets { labels: labels.values(), classes, ignored, smoothing: attrs.float("label_smoothing") })
+    Ok(Targets { labels: labels.values(), classes, ignored, smoothing: LossAttrs::of(attrs).smoothing })
 }
 
 fn forward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (logits, labels) = (call.input(0).row_major()?, dense_labels(call.input(1))?);
-    let (targets, reduction) = (targets(call.attrs(), &logits, &labels)?, Reduction::of(call.attrs())?);
+    let (targets, reduction) = (targets(call.attrs(), &logits, &labels)?, LossAttrs::of(call.attrs()).reduction);
     let mut losses = Scratch::new(labels.numel());
     kernel::forward::<T>(logits.values(), &targets, &mut losses);
     let total = |share: f64| losses.iter().fold(0.0, |total, loss| total + loss * share);
@@ -187,7 +211,8 @@ fn forward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
 fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (g, logits, labels) = (call.input(0).row_major()?, call.input(1).row_major()?, dense_labels(call.input(2))?);
     let targets = targets(call.attrs(), &logits, &labels)?;
-    let scale = if Reduction::of(call.attrs())? == Reduction::Mean { 1.0 / targets.counted() as f64 } else { 1.0 };
+    let scale =
+        if LossAttrs::of(call.attrs()).reduction == Reduction::Mean { 1.0 / targets.counted() as f64 } else { 1.0 };
     Ok(vec![Tensor::build(logits.shape(), |out| {
         kernel::backward::<T>(g.values(), scale, logits.values(), &targets, out)
     })?])
@@ -196,7 +221,7 @@ fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
 /// The labels, asserted to be valid and moved among the classes; and which of them are not ignored.
 fn asserted_labels(labels: &Tensor, classes: usize, attrs: &Attrs) -> Result<(Tensor, Tensor)> {
     let labels = labels.cast(DType::I64);
-    let counts = labels.ne(attrs.int("ignore_index"));
+    let counts = labels.ne(LossAttrs::of(attrs).ignore_index);
     assert_none(&labels.lt(0).logical_or(labels.ge(classes)).logical_and(&counts), &[&labels], move |witnesses, _| {
         out_of_range(witnesses[1].item(), witnesses[0].item(), classes)
     })?;
@@ -204,7 +229,7 @@ fn asserted_labels(labels: &Tensor, classes: usize, attrs: &Attrs) -> Result<(Te
 }
 
 fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let (logits, last, smoothing) = (&inputs[0], inputs[0].rank() - 1, attrs.float("label_smoothing"));
+    let (logits, last, smoothing) = (&inputs[0], inputs[0].rank() - 1, LossAttrs::of(attrs).smoothing);
     let (labels, counts) = asserted_labels(&inputs[1], logits.shape()[last], attrs)?;
     let losses = if logits.numel() == 0 {
         filled(0.0, labels.shape(), logits.dtype())
@@ -218,7 +243,7 @@ fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
         }
         counts.select(shifted.exp().sum(-1).log() - target.squeeze(-1), 0.0)
     };
-    Ok(vec![match Reduction::of(attrs)? {
+    Ok(vec![match LossAttrs::of(attrs).reduction {
         Reduction::None => losses,
         Reduction::Sum => losses.sum(..),
         Reduction::Mean => losses.sum(..) / counts.sum(..).cast(logits.dtype()),
@@ -226,7 +251,7 @@ fn decompose(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
 }
 
 fn decompose_grad(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let (mut g, logits, smoothing) = (inputs[0].clone(), &inputs[1], attrs.float("label_smoothing"));
+    let (mut g, logits, smoothing) = (inputs[0].clone(), &inputs[1], LossAttrs::of(attrs).smoothing);
     let classes = logits.shape()[logits.rank() - 1];
     let (labels, counts) = asserted_labels(&inputs[2], classes, attrs)?;
     if Reduction::of(attrs)? == Reduction::Mean {

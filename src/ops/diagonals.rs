@@ -2,8 +2,6 @@
 //!
 //! An `offset` of 0 names the main diagonal, and a positive one a diagonal above it.
 
-use std::ops::RangeInclusive;
-
 use super::or_refuse;
 use crate::eager::facts::{AxisMap, Linearity, View};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
@@ -17,7 +15,8 @@ define_ops!(
         .with_axes(AxisMap::Leading(2))
         .linear(Linearity::Joint)
         .with_view(View::STRIDED)
-        .with_decomposition(decompose_diagonal);
+        .with_decomposition(decompose_diagonal)
+        .with_defaults(|| attrs!(offset = 0));
 
     /// Zeros of a `shape`, with the input where `Diagonal` would read it.
     pub(crate) static DIAG_EMBED: Op = Op::new("DiagEmbed", 1..=1, infer_embed, embed)
@@ -26,7 +25,8 @@ define_ops!(
         .with_shape_in("shape")
         .linear(Linearity::Joint)
         .only_copying()
-        .with_decomposition(decompose_embed);
+        .with_decomposition(decompose_embed)
+        .with_defaults(|| attrs!(offset = 0));
 );
 
 impl Tensor {
@@ -56,33 +56,29 @@ impl Tensor {
     /// Each matrix with zeros above a [`diagonal`](Self::diagonal).
     #[track_caller]
     pub fn tril(&self, offset: isize) -> Tensor {
-        self.keeping_diagonals("Tril", isize::MIN..=offset)
+        let [row, column] = self.row_and_column("Tril", offset);
+        column.le(row).select(self, 0)
     }
 
     /// Each matrix with zeros below a [`diagonal`](Self::diagonal).
     #[track_caller]
     pub fn triu(&self, offset: isize) -> Tensor {
-        self.keeping_diagonals("Triu", offset..=isize::MAX)
+        let [row, column] = self.row_and_column("Triu", offset);
+        column.ge(row).select(self, 0)
     }
 
+    /// Positions that broadcast to a matrix, and are equal on one of its diagonals.
     #[track_caller]
-    fn keeping_diagonals(&self, name: &str, offsets: RangeInclusive<isize>) -> Tensor {
-        or_refuse(name, &[self], mask(self.shape(), offsets)).placed_like(self).select(self, 0)
+    fn row_and_column(&self, name: &str, offset: isize) -> [Tensor; 2] {
+        let (_, &[rows, columns]) = or_refuse(name, &[self], matrices(self.shape()));
+        // Far past any corner, but not so far that the sum wraps.
+        let offset = (offset as i64).clamp(i64::MIN / 2, i64::MAX / 2);
+        [(self.positions(rows) + offset).unsqueeze(1), self.positions(columns)]
     }
 }
 
 fn matrices(shape: &[usize]) -> Result<(&[usize], &[usize; 2])> {
     shape.split_last_chunk().ok_or_else(|| error!(InvalidArgument, "it needs at least two axes"))
-}
-
-/// A matrix of bools that is true on some diagonals.
-fn mask(shape: &[usize], offsets: RangeInclusive<isize>) -> Result<Tensor> {
-    let (_, &[rows, columns]) = matrices(shape)?;
-    Tensor::build(&[rows, columns], |out| {
-        for (row, out) in (0isize..).zip(out.chunks_exact_mut(columns.max(1))) {
-            out.iter_mut().zip(-row..).for_each(|(out, diagonal)| *out = offsets.contains(&diagonal));
-        }
-    })
 }
 
 /// The row and column at which a diagonal starts, or the matrix's end.

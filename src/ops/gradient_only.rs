@@ -27,6 +27,12 @@ define_ops!(
         .with_symmetric_jacobian()
         .with_view(View::WHOLE)
         .with_primitive(is!(Identity));
+
+    /// Marks the results of a decomposed function, whose ops no longer say how gradients pass.
+    pub(crate) static DECOMPOSED: Op = Op::new("Decomposed", 1..=1, like_input, identity)
+        .portable()
+        .with_primitive(is!(Identity))
+        .with_axes(AxisMap::Leading(0));
 );
 
 // These hold a closure, so they cannot be run by name. Under `vmap` it is shown one example at a time.
@@ -43,10 +49,6 @@ pub(crate) static INSPECT: Op = Op::new("Inspect", 1..=1, like_input, inspect)
     .with_axes(AxisMap::Indivisible)
     .with_tangent(tangent_of_first)
     .on_host();
-
-/// Marks the results of a decomposed function, whose ops no longer say how gradients pass.
-pub(crate) static DECOMPOSED: Op =
-    Op::new("Decomposed", 1..=1, like_input, identity).portable().with_primitive(is!(Identity));
 
 type Inspector = Box<dyn Fn(&Tensor) -> Result<()> + Send + Sync>;
 

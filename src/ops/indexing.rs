@@ -21,6 +21,15 @@ const CROWDED: usize = 1 << 10;
 /// To read less than one in this many of a view's elements, it does not pay to copy it first.
 const SPARSE: usize = 8;
 
+/// The primitive of a checked op. It never fails: an index out of range stands for the nearest within it.
+macro_rules! in_range {
+    ($name:literal, $CHECKED:ident, $arity:literal, $primitive:ident) => {
+        Op::new($name, $arity..=$arity, |x, attrs| $CHECKED.infer(x, attrs), |call| run_in_range(&$CHECKED, call))
+            .with_attrs(AXIS)
+            .with_primitive(|x, attrs| Some(Primitive::$primitive { axis: axis_of(x[0], attrs)? }))
+    };
+}
+
 define_ops!(
     pub(crate) static TAKE: Op = Op::new("Take", 2..=2, infer_take, |call| read(call, taken_rows))
         .with_attrs(AXIS)
@@ -66,21 +75,17 @@ define_ops!(
         .with_attrs(&[("classes", AttrType::Int), ("dtype", AttrType::DType)])
         .with_axes(AxisMap::Leading(0))
         .with_decomposition(decompose_one_hot);
+
+    pub(crate) static TAKE_IN_RANGE: Op = in_range!("TakeInRange", TAKE, 2, Take).with_axes(AxisMap::Listed(take_ways));
+
+    pub(crate) static TAKE_ADD_IN_RANGE: Op =
+        in_range!("TakeAddInRange", TAKE_ADD, 3, TakeAdd).with_axes(AxisMap::Listed(take_ways));
+
+    pub(crate) static GATHER_IN_RANGE: Op = in_range!("GatherInRange", GATHER, 2, Gather).with_axes(AxisMap::Along);
+
+    pub(crate) static SCATTER_ADD_IN_RANGE: Op =
+        in_range!("ScatterAddInRange", SCATTER_ADD, 3, ScatterAdd).with_axes(AxisMap::Along);
 );
-
-/// The primitive of one of the ops above. It never fails: an index out of range stands for the nearest within it.
-macro_rules! in_range {
-    ($name:literal, $CHECKED:ident, $arity:literal, $primitive:ident) => {
-        Op::new($name, $arity..=$arity, |x, attrs| $CHECKED.infer(x, attrs), |call| run_in_range(&$CHECKED, call))
-            .with_attrs(AXIS)
-            .with_primitive(|x, attrs| Some(Primitive::$primitive { axis: axis_of(x[0], attrs)? }))
-    };
-}
-
-pub(crate) static TAKE_IN_RANGE: Op = in_range!("TakeInRange", TAKE, 2, Take);
-pub(crate) static TAKE_ADD_IN_RANGE: Op = in_range!("TakeAddInRange", TAKE_ADD, 3, TakeAdd);
-pub(crate) static GATHER_IN_RANGE: Op = in_range!("GatherInRange", GATHER, 2, Gather);
-pub(crate) static SCATTER_ADD_IN_RANGE: Op = in_range!("ScatterAddInRange", SCATTER_ADD, 3, ScatterAdd);
 
 impl Tensor {
     /// [`take`](Self::take), for i32 or i64 indices that need no check.

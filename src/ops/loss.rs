@@ -1,11 +1,11 @@
 //! Loss functions. Half floats are widened first, and the loss is rounded once.
 
 use super::channels::channels_last;
-use super::cross_entropy::{CROSS_ENTROPY, check_smoothing};
+use super::cross_entropy::{CROSS_ENTROPY, LossAttrs, check_smoothing};
 pub use super::reduction::Reduction;
 use super::shard::{mean_over_labels, reduced};
 use super::{Keep, Operand, or_refuse, same_float};
-use crate::eager::{Input, attrs, refuse, run};
+use crate::eager::{Input, refuse, run};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor, layout};
 
@@ -267,13 +267,11 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
     let &CrossEntropyOptions { reduction, ignore_index, label_smoothing: smoothing, ref weight } = options;
     let (dtype, logits) = (logits.dtype(), classes_last(logits));
     let classes = logits.shape()[logits.rank() - 1];
-    let fused = |reduction: Reduction, smoothing: f64| {
-        attrs!(reduction = reduction.name(), ignore_index = ignore_index, label_smoothing = smoothing)
-    };
+    let fused = |reduction, smoothing| LossAttrs { reduction, ignore_index, smoothing }.to_attrs();
     if target.dtype().is_float() {
         let mut target = in_rows(&classes_last(target));
         if smoothing > 0.0 {
-            target = target * (1.0 - smoothing) + smoothing / classes as f64;
+            target = target * (1.0 - smoothing) + smoothing / logits.count_of(&[classes], dtype.widened());
         }
         return reduction.apply(against_shares(&in_rows(&logits), &weighted(target, weight)), dtype);
     }
@@ -288,7 +286,8 @@ fn cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions
     let inputs = [without_void_rows(&logits, &shares.unsqueeze(-1)).into(), target.into()];
     let mut terms = run(&CROSS_ENTROPY, inputs, fused(Reduction::None, 0.0)).weighted_by(&shares);
     if smoothing > 0.0 {
-        terms += against_shares(&logits, &counts.unsqueeze(-1).select(weight * (smoothing / classes as f64), 0.0));
+        let even_share = smoothing / logits.count_of(&[classes], dtype.widened());
+        terms += against_shares(&logits, &counts.unsqueeze(-1).select(weight * even_share, 0.0));
     }
     match reduction {
         Reduction::Mean => mean_over_labels(terms.sum(..), row_weights.sum(..), target, dtype),

@@ -254,8 +254,8 @@ fn product_flops(op: &Op, call: &CallSpec) -> u128 {
 fn product(call: &mut Call) -> Result<Vec<Tensor>> {
     match call.input(0).dtype() {
         DType::F64 => float_product::<f64>(call),
-        dtype if dtype.is_float() => call.widened(float_product::<f32>),
-        _ => integer_product(call),
+        DType::F32 | DType::F16 | DType::BF16 => call.widened(float_product::<f32>),
+        DType::I32 | DType::I64 | DType::U8 | DType::Bool => integer_product(call),
     }
 }
 

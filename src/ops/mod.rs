@@ -31,6 +31,7 @@ mod reduction;
 pub(crate) mod resize;
 pub(crate) mod scans;
 pub(crate) mod shard;
+mod sizes;
 pub(crate) mod slicing;
 pub(crate) mod softmax;
 pub(crate) mod sorting;

@@ -152,7 +152,7 @@ fn integer(value: i128, dtype: DType) -> Result<Tensor> {
         DType::I32 => (i32::MIN.into(), i32::MAX.into()),
         DType::U8 => (0, 255),
         DType::Bool => (0, 1),
-        _ => return float(value as f64, dtype),
+        DType::F32 | DType::F64 | DType::F16 | DType::BF16 => return float(value as f64, dtype),
     };
     ensure!((least.into()..=most.into()).contains(&value), "{value} does not fit {dtype}, the dtype beside it");
     Ok(Tensor::scalar(value as i64, dtype))

@@ -33,14 +33,16 @@ define_ops!(
     pub(crate) static MAX_POOL: Op = Op::new("MaxPool", 1..=1, infer_max, by_float!(max))
         .with_attrs(pool_attrs!(dilation Ints))
         .with_axes(AxisMap::Listed(by_images))
-        .with_decomposition(decompose_max);
+        .with_decomposition(decompose_max)
+        .with_defaults(|| attrs!(ceil_mode = false));
 
     /// Takes the maxima's gradient and their pixels, and adds each to its pixel.
     pub(crate) static MAX_POOL_GRAD: Op = Op::new("MaxPoolGrad", 2..=2, infer_max_grad, by_float!(max_grad))
         .with_attrs(pool_attrs!(dilation Ints, input_size Shape))
         .with_axes(AxisMap::Listed(by_images))
         .linear(Linearity::Joint)
-        .with_decomposition(widened!(decompose_max_grad));
+        .with_decomposition(widened!(decompose_max_grad))
+        .with_defaults(|| attrs!(ceil_mode = false));
 
     /// Takes a tensor like the input and the maxima's pixels, and reads it at them.
     pub(crate) static MAX_POOL_GRAD_GRAD: Op =
@@ -48,19 +50,22 @@ define_ops!(
             .with_attrs(pool_attrs!(dilation Ints))
             .with_axes(AxisMap::Listed(by_images))
             .linear(Linearity::Joint)
-            .with_decomposition(decompose_max_grad_grad);
+            .with_decomposition(decompose_max_grad_grad)
+            .with_defaults(|| attrs!(ceil_mode = false));
 
     pub(crate) static AVG_POOL: Op = Op::new("AvgPool", 1..=1, infer_average, by_float!(average))
         .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int))
         .with_axes(AxisMap::Listed(by_images))
         .linear(Linearity::Joint)
-        .with_decomposition(widened!(decompose_average));
+        .with_decomposition(widened!(decompose_average))
+        .with_defaults(average_defaults);
 
     pub(crate) static AVG_POOL_GRAD: Op = Op::new("AvgPoolGrad", 1..=1, infer_average_grad, by_float!(average))
         .with_attrs(pool_attrs!(count_include_pad Bool, divisor_override Int, input_size Shape))
         .with_axes(AxisMap::Listed(by_images))
         .linear(Linearity::Joint)
-        .with_decomposition(widened!(decompose_average_grad));
+        .with_decomposition(widened!(decompose_average_grad))
+        .with_defaults(average_defaults);
 );
 
 /// A pooling window and how it slides. Each size is one integer for all pooled axes, or a list with one for each.
@@ -198,6 +203,10 @@ impl Tensor {
             Err(error) => refuse(op.name(), &[self], error),
         }
     }
+}
+
+fn average_defaults() -> Attrs {
+    attrs!(ceil_mode = false, count_include_pad = true, divisor_override = 0)
 }
 
 fn windows(attrs: &Attrs) -> Result<Vec<Window>> {

@@ -174,9 +174,14 @@ pub(crate) fn reduced_shape(shape: &[usize], axes: &[i64], keep: bool) -> Result
     Ok(sizes.filter_map(|(&size, reduced)| if reduced { keep.then_some(1) } else { Some(size) }).collect())
 }
 
+/// The sizes of the axes that are reduced.
+pub(crate) fn reduced_sizes(shape: &[usize], axes: &[i64]) -> Result<Shape> {
+    Ok(shape.iter().zip(axis_mask(axes, shape.len())?).filter(|(_, reduced)| *reduced).map(|(&size, _)| size).collect())
+}
+
 /// How many elements make each one of a reduction's result.
 pub(crate) fn reduced_count(shape: &[usize], axes: &[i64]) -> Result<usize> {
-    Ok(shape.iter().zip(axis_mask(axes, shape.len())?).filter(|(_, reduced)| *reduced).map(|(size, _)| size).product())
+    Ok(reduced_sizes(shape, axes)?.iter().product())
 }
 
 pub(crate) fn infer_reduction(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

@@ -26,13 +26,15 @@ define_ops!(
         .with_attrs(ATTRS.split_at(3).0)
         .with_axes(AxisMap::Listed(by_images))
         .linear(Linearity::Joint)
-        .with_decomposition(widened!(decompose));
+        .with_decomposition(widened!(decompose))
+        .with_defaults(|| attrs!(align_corners = false));
 
     pub(crate) static RESIZE_GRAD: Op = Op::new("ResizeGrad", 1..=1, infer_grad, by_float!(resize))
         .with_attrs(ATTRS)
         .with_axes(AxisMap::Listed(by_images))
         .linear(Linearity::Joint)
-        .with_decomposition(widened!(decompose));
+        .with_decomposition(widened!(decompose))
+        .with_defaults(|| attrs!(align_corners = false));
 );
 
 /// How [`Tensor::resize`] finds each new value. These are the modes of PyTorch's `interpolate`, with no antialiasing.

@@ -1,12 +1,12 @@
 //! Reductions that need more than one pass: spread, norms and `logsumexp`.
 
 use super::decomposing::{filled, widened};
-use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count, reduced_shape};
+use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count, reduced_shape, reduced_sizes};
 use super::{Axes, Keep, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
-use crate::tensor::{Spec, Tensor};
+use crate::tensor::{DType, Spec, Tensor};
 
 define_ops!(
     pub(crate) static LOGSUMEXP: Op =
@@ -65,15 +65,17 @@ impl Tensor {
     /// The elements less their mean, and what divides the sum of their squares to give the variance. Both are scaled
     /// down by a power of two, so that no step overflows unless the result does.
     #[track_caller]
-    fn deviations(&self, name: &str, axes: &[i64], ddof: usize) -> (Tensor, f64) {
-        let count = same_float(&[self.spec()]).and_then(|()| reduced_count(self.shape(), axes));
-        let count = or_refuse(name, &[self], count);
-        let scale = ((count.isqrt() + 1).next_power_of_two() as f64).recip();
-        let x = self.widened() * scale;
+    fn deviations(&self, name: &str, axes: &[i64], ddof: usize) -> (Tensor, Tensor) {
+        let sizes = same_float(&[self.spec()]).and_then(|()| reduced_sizes(self.shape(), axes));
+        let (count, wide) = (self.count_of(&or_refuse(name, &[self], sizes), DType::I64), self.dtype().widened());
+        // It is just below one over the square root of the count.
+        let halvings = (count.maximum(1).cast(wide).log2() * 0.5).floor() + 1.0;
+        let scale = Tensor::scalar(0.5, wide).pow(halvings);
+        let x = self.widened() * &scale;
         // The second mean removes the rounding error of the first, so equal values deviate by exactly 0.
         let shifted = &x - x.mean(Keep(axes)).stop_gradient();
         let error = shifted.mean(Keep(axes));
-        (shifted - error, count.saturating_sub(ddof) as f64 * scale * scale)
+        (shifted - error, (count - ddof.min(i64::MAX as usize)).maximum(0).cast(wide) * scale.square())
     }
 }
 

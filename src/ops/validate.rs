@@ -247,10 +247,10 @@ pub(crate) struct NonFinite {
 impl NonFinite {
     /// `None`, after one quick pass, if every value is finite.
     pub(crate) fn find(tensor: &Tensor) -> Result<Option<Self>> {
-        let finite = match tensor.dtype().widened() {
-            DType::F32 => all_finite::<f32>(tensor)?,
+        let finite = match tensor.dtype() {
+            DType::F32 | DType::F16 | DType::BF16 => all_finite::<f32>(tensor)?,
             DType::F64 => all_finite::<f64>(tensor)?,
-            _ => true,
+            DType::I32 | DType::I64 | DType::U8 | DType::Bool => true,
         };
         if finite {
             return Ok(None);

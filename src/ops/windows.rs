@@ -1,8 +1,10 @@
 //! Padding, and windows that slide along any number of axes. Only decompositions use them.
 
+use super::batching::Batched;
 use super::decomposing::replacing_axis;
 use super::{same_dtype, same_float};
-use crate::eager::{AttrType, Attrs, Call, Op, Primitive, Reducer, Stencil, attrs, define_ops, run};
+use crate::eager::facts::AxisMap;
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, Reducer, Stencil, attrs, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::pooling::Window;
 use crate::tensor::{Shape, Spec, Tensor};
@@ -11,7 +13,9 @@ define_ops!(
     /// A tensor of a `shape` that holds its second input, a scalar, but for the first input at evenly spaced places.
     pub(crate) static PAD: Op = Op::new("Pad", 2..=2, infer_pad, pad)
         .with_attrs(&[("shape", AttrType::Shape), ("starts", AttrType::Shape), ("steps", AttrType::Shape)])
-        .with_primitive(pad_primitive);
+        .with_primitive(pad_primitive)
+        .with_axes(AxisMap::Indivisible)
+        .with_batching(pad_batch);
 
     /// The sum or the maximum under each place of a window. The lists have an entry for each of the last axes.
     pub(crate) static REDUCE_WINDOWS: Op =
@@ -24,7 +28,9 @@ define_ops!(
                 ("start_padding", AttrType::Shape),
                 ("end_padding", AttrType::Shape),
             ])
-            .with_primitive(windows_primitive);
+            .with_primitive(windows_primitive)
+            .with_axes(AxisMap::Indivisible)
+            .with_batching(|batch| batch.run_leading(batch.attrs()));
 );
 
 /// Low enough that arithmetic on windows cannot overflow.
@@ -97,6 +103,15 @@ fn covered(window: &Window, places: usize) -> usize {
 /// How many positions lie from the first element along an axis to the last, once they are `step` apart.
 fn spread_len(len: usize, step: usize) -> usize {
     len.saturating_sub(1).saturating_mul(step).saturating_add(len.min(1))
+}
+
+fn pad_batch(batch: &mut Batch) -> Batched {
+    if !batch.is_shared(1) {
+        return Ok(None);
+    }
+    let after = |first, name| [&[first], batch.attrs().shape(name)].concat();
+    let attrs = attrs!(shape = after(batch.size, "shape"), starts = after(0, "starts"), steps = after(1, "steps"));
+    batch.run(&attrs).map(Some)
 }
 
 fn infer_pad(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {

@@ -181,7 +181,8 @@ fn precision(dtype: DType) -> u32 {
         DType::F64 => f64::MANTISSA_DIGITS,
         DType::F16 => half::f16::MANTISSA_DIGITS,
         DType::BF16 => half::bf16::MANTISSA_DIGITS,
-        _ => f32::MANTISSA_DIGITS,
+        DType::F32 => f32::MANTISSA_DIGITS,
+        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("inference checked for a float"),
     }
 }
 
@@ -223,6 +224,9 @@ fn decompose_normal(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
 fn normal(call: &mut Call) -> Result<Vec<Tensor>> {
     match call.outputs[0].dtype() {
         DType::F64 => generate(call, random::normal),
-        _ => generate(call, |block| random::normal(block).map(|value| value as f32)),
+        DType::F32 | DType::F16 | DType::BF16 => {
+            generate(call, |block| random::normal(block).map(|value| value as f32))
+        }
+        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("inference checked for a float"),
     }
 }

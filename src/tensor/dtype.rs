@@ -26,6 +26,23 @@ pub enum DType {
     Bool,
 }
 
+/// What a dtype's elements are. Code that treats kinds differently matches on this, so that a new kind must be heard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum NumberKind {
+    Float,
+    Integer,
+    Bool,
+}
+
+// A lone element is kept in a u64, as is each register of a fused loop.
+const _: () = {
+    let mut index = 0;
+    while index < DType::ALL.len() {
+        assert!(DType::ALL[index].size() <= size_of::<u64>());
+        index += 1;
+    }
+};
+
 impl DType {
     pub(crate) const ALL: [Self; 8] =
         [Self::F32, Self::F64, Self::F16, Self::BF16, Self::I32, Self::I64, Self::U8, Self::Bool];
@@ -40,14 +57,37 @@ impl DType {
         }
     }
 
+    pub(crate) const fn kind(self) -> NumberKind {
+        match self {
+            Self::F32 | Self::F64 | Self::F16 | Self::BF16 => NumberKind::Float,
+            Self::I32 | Self::I64 | Self::U8 => NumberKind::Integer,
+            Self::Bool => NumberKind::Bool,
+        }
+    }
+
+    /// Whether tensors of it have derivatives.
+    pub(crate) const fn is_differentiable(self) -> bool {
+        match self.kind() {
+            NumberKind::Float => true,
+            NumberKind::Integer | NumberKind::Bool => false,
+        }
+    }
+
+    /// Whether each element is its own conjugate.
+    pub(crate) const fn is_real(self) -> bool {
+        match self.kind() {
+            NumberKind::Float | NumberKind::Integer | NumberKind::Bool => true,
+        }
+    }
+
     /// Whether this is one of the four float types, which alone have gradients.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
+        matches!(self.kind(), NumberKind::Float)
     }
 
     /// Whether this is i32, i64 or u8.
     pub const fn is_integer(self) -> bool {
-        matches!(self, Self::I32 | Self::I64 | Self::U8)
+        matches!(self.kind(), NumberKind::Integer)
     }
 
     #[inline]
@@ -64,7 +104,7 @@ impl DType {
     pub(crate) const fn widened(self) -> Self {
         match self {
             Self::F16 | Self::BF16 => Self::F32,
-            other => other,
+            Self::F32 | Self::F64 | Self::I32 | Self::I64 | Self::U8 | Self::Bool => self,
         }
     }
 }

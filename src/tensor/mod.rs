@@ -15,7 +15,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use convert::Nested;
 pub(crate) use convert::read_count;
-pub(crate) use dtype::{Convert, with_element};
+pub(crate) use dtype::{Convert, NumberKind, with_element};
 pub use dtype::{DType, Element};
 use layout::Strides;
 pub(crate) use node::{Header, Identity, as_another_thread, thread_number};

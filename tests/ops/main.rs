@@ -16,6 +16,7 @@ mod properties;
 mod refusals;
 mod results;
 mod sampling;
+mod sizes;
 mod stripes;
 mod table;
 mod tensor;

@@ -27,6 +27,11 @@ const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("RmsPropUpdate", "tests/training/optim"),
 ];
 
+/// Only decomposed graphs hold these, and `decomposed` runs every row on those.
+const PRIMITIVES: &str = "BitAnd Bitcast CholeskyUnchecked Decomposed EighUnchecked EigvalshUnchecked GatherInRange Iota Lu \
+    Pad QrUnchecked ReduceWindows ScatterAddInRange ShiftRight Substitute SvdUnchecked SvdvalsUnchecked TakeAddInRange \
+    TakeInRange";
+
 fn is_differentiable(case: &Case) -> bool {
     !floats(&case.inputs).is_empty() && !floats(&(case.function)(&case.inputs)).is_empty()
 }
@@ -48,6 +53,7 @@ fn every_op_has_a_row() {
         }
     });
     let mut missing = missing.into_inner();
+    missing.retain(|name| PRIMITIVES.split_whitespace().all(|op| op != *name));
     missing.retain(|name| TESTED_ELSEWHERE.iter().all(|(op, _)| op != name));
     assert!(missing.is_empty(), "no row of the table runs {missing:?}");
 }

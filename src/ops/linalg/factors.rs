@@ -3,12 +3,22 @@
 use super::matrices::{
     assert_each, asserted_finite, for_each_matrix, in_f64, matrices, matrix_op, several, square, tall,
 };
+use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run, try_run};
 use crate::error::Result;
 use crate::kernels::linalg;
 use crate::ops::Keep;
 use crate::ops::decomposing::is;
 use crate::tensor::Tensor;
+
+/// The primitive of a checked op. Where that would fail, it gives NaNs.
+macro_rules! unchecked {
+    ($name:literal, $CHECKED:ident, $primitive:expr) => {
+        Op::new($name, 1..=1, |x, attrs| $CHECKED.infer(x, attrs), |call| or_nans(&$CHECKED, call))
+            .with_axes(AxisMap::Leading(2))
+            .with_primitive(|_, _| Some($primitive))
+    };
+}
 
 define_ops!(
     pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?])
@@ -32,24 +42,24 @@ define_ops!(
         matrix_op!("Qr", tall [m, n] => [[m, n], [n, n]], |a, attrs| linalg::qr(a, attrs.bool("full_rank"))?)
             .with_attrs(&[("full_rank", AttrType::Bool)])
             .with_decomposition(|x, attrs| in_f64(&QR, x, attrs, &[0.0; 3], &|x| decompose_qr(&x[0], attrs)));
+
+    pub(crate) static CHOLESKY_UNCHECKED: Op =
+        matrix_op!("CholeskyUnchecked", square n => [[n, n]], |a, _| [linalg::cholesky_or_nans(a)])
+            .with_primitive(is!(Cholesky));
+
+    pub(crate) static EIGH_UNCHECKED: Op = unchecked!("EighUnchecked", EIGH, Primitive::Eigh { vectors: true });
+
+    pub(crate) static EIGVALSH_UNCHECKED: Op =
+        unchecked!("EigvalshUnchecked", EIGVALSH, Primitive::Eigh { vectors: false });
+
+    pub(crate) static SVD_UNCHECKED: Op = unchecked!("SvdUnchecked", SVD, Primitive::Svd { vectors: true });
+
+    pub(crate) static SVDVALS_UNCHECKED: Op =
+        unchecked!("SvdvalsUnchecked", SVDVALS, Primitive::Svd { vectors: false });
+
+    pub(crate) static QR_UNCHECKED: Op =
+        unchecked!("QrUnchecked", QR, Primitive::Qr).with_attrs(&[("full_rank", AttrType::Bool)]);
 );
-
-/// The primitive of one of the ops above. Where that would fail, it gives NaNs.
-macro_rules! unchecked {
-    ($name:literal, $CHECKED:ident, $primitive:expr) => {
-        Op::new($name, 1..=1, |x, attrs| $CHECKED.infer(x, attrs), |call| or_nans(&$CHECKED, call))
-            .with_primitive(|_, _| Some($primitive))
-    };
-}
-
-static CHOLESKY_UNCHECKED: Op =
-    matrix_op!("CholeskyUnchecked", square n => [[n, n]], |a, _| [linalg::cholesky_or_nans(a)])
-        .with_primitive(is!(Cholesky));
-static EIGH_UNCHECKED: Op = unchecked!("EighUnchecked", EIGH, Primitive::Eigh { vectors: true });
-static EIGVALSH_UNCHECKED: Op = unchecked!("EigvalshUnchecked", EIGVALSH, Primitive::Eigh { vectors: false });
-pub(super) static SVD_UNCHECKED: Op = unchecked!("SvdUnchecked", SVD, Primitive::Svd { vectors: true });
-static SVDVALS_UNCHECKED: Op = unchecked!("SvdvalsUnchecked", SVDVALS, Primitive::Svd { vectors: false });
-static QR_UNCHECKED: Op = unchecked!("QrUnchecked", QR, Primitive::Qr).with_attrs(&[("full_rank", AttrType::Bool)]);
 
 impl Tensor {
     /// The lower triangular `L` for which `L Lᵀ` is the symmetric part of this matrix, `(A + Aᵀ) / 2`.

@@ -36,17 +36,20 @@ define_ops!(
     .with_decomposition(|x, attrs| {
         in_f64(&SOLVE_TRIANGULAR, x, attrs, &[0.0], &|x| decompose_triangular(&x[0], &x[1], attrs))
     });
+
+    // The primitives, which never fail.
+    pub(crate) static LU: Op =
+        Op::new("Lu", 1..=1, infer_lu, |call| for_each_matrix(call, &|it, _| Ok(linalg::lu(it[0]).into())))
+            .with_primitive(is!(Lu))
+            .with_axes(AxisMap::Leading(2));
+
+    pub(crate) static SUBSTITUTE: Op = Op::new("Substitute", 2..=2, infer_solve, |call| {
+        for_each_matrix(call, &|it, attrs| Ok(vec![linalg::substituted(it[0], it[1], attrs.bool("upper"))]))
+    })
+    .with_attrs(&[("upper", AttrType::Bool)])
+    .with_primitive(|_, attrs| Some(Primitive::SolveTriangular { upper: attrs.bool("upper") }))
+    .with_axes(AxisMap::Broadcasting(2));
 );
-
-// The primitives, which never fail.
-static LU: Op = Op::new("Lu", 1..=1, infer_lu, |call| for_each_matrix(call, &|it, _| Ok(linalg::lu(it[0]).into())))
-    .with_primitive(is!(Lu));
-
-static SUBSTITUTE: Op = Op::new("Substitute", 2..=2, infer_solve, |call| {
-    for_each_matrix(call, &|it, attrs| Ok(vec![linalg::substituted(it[0], it[1], attrs.bool("upper"))]))
-})
-.with_attrs(&[("upper", AttrType::Bool)])
-.with_primitive(|_, attrs| Some(Primitive::SolveTriangular { upper: attrs.bool("upper") }));
 
 /// Which half of a matrix holds its values, the diagonal included. The other half is not read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

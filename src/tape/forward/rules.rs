@@ -31,7 +31,8 @@ impl MovingOp<'_> {
         if let Some(rule) = facts.tangent {
             return by_own_rule(self, rule);
         }
-        if facts.has_symmetric_jacobian {
+        // A gradient function multiplies by the conjugate of the slope.
+        if facts.has_symmetric_jacobian && self.inputs().all(|input| input.dtype().is_real()) {
             return symmetric(self);
         }
         let mut moving = (0..self.tangents.len()).filter(|&index| self.tangents[index].is_some());

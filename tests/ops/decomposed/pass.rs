@@ -72,7 +72,7 @@ fn a_decomposed_function_refuses_derivatives_as_it_has_lost_its_cuts() {
 
 #[cfg(feature = "io")]
 #[test]
-fn a_decomposed_function_is_not_saved_as_it_could_not_be_loaded() {
+fn a_decomposed_function_is_not_saved_as_it_has_lost_its_cuts() {
     let path = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("decomposed.safetensors");
     let error = decomposed(&[Tensor::new(2.0)], &|x| vec![x[0].sin()]).save(&path).unwrap_err();
     assert!(error.message().contains("save the one that it came from") && !path.exists(), "{error}");
@@ -108,6 +108,6 @@ fn a_graph_does_not_grow_with_its_sizes() {
 
 #[test]
 fn indices_that_are_known_to_be_in_range_need_no_check() {
-    let function = decomposed(&[Tensor::zeros([100], DType::F32)], &|x| vec![x[0].pad_edge([[2, 2]])]);
+    let function = decomposed(&[Tensor::zeros([100], DType::F32)], &|x| vec![x[0].take(Tensor::new([0i64, 99, 3]), 0)]);
     assert_eq!(names(&function), ["TakeInRange", "Decomposed"]);
 }

@@ -60,7 +60,7 @@ pub fn rows() -> Vec<Row> {
         along_axis("narrow", |x, axis| x.narrow(axis, size(x, axis) / 2, size(x, axis).min(1))),
         along_axis("split", |x, axis| x.split([size(x, axis) / 2, 0, size(x, axis).div_ceil(2)], axis)),
         along_axis("chunk", |x, axis| x.chunk(size(x, axis).clamp(1, 2), axis)),
-        along_axis("unstack", |x, axis| x.unstack(axis)),
+        along_axis("unstack", |x, axis| x.unstack(axis)).counting_results_by_size(),
         along_axis("concat", |x, axis| Tensor::concat(&[x, &x.sin(), x], axis)),
         along_axis("stack", |x, axis| Tensor::stack(&[x, &x.sin()], axis)),
         row("pad", |d| padding(d, |x, widths| x.pad(widths, 1.5))),

@@ -37,16 +37,22 @@ pub struct Row {
     pub alters_gradients: bool,
     /// Whether it makes and changes a variable or a random generator.
     pub uses_state: bool,
+    /// Whether the number of its results depends on a size.
+    pub counts_results_by_size: bool,
     draw: Box<dyn Fn(&mut Draw) -> Case>,
 }
 
 pub fn row(name: &'static str, draw: impl Fn(&mut Draw) -> Case + 'static) -> Row {
-    Row { name, alters_gradients: false, uses_state: false, draw: Box::new(draw) }
+    Row { name, alters_gradients: false, uses_state: false, counts_results_by_size: false, draw: Box::new(draw) }
 }
 
 impl Row {
     pub fn altering_gradients(self) -> Self {
         Self { alters_gradients: true, ..self }
+    }
+
+    pub fn counting_results_by_size(self) -> Self {
+        Self { counts_results_by_size: true, ..self }
     }
 
     pub fn using_state(self) -> Self {
