@@ -148,7 +148,7 @@ fn pass_on_lineage(op: &Op, inputs: &[Input], outputs: &mut [Tensor]) {
     for output in outputs {
         let header = output.header_mut().expect("outputs are fresh");
         // A kernel leaves a mark of its own when it reads a trainable variable.
-        let inherits = header.spec.dtype().is_float() && !constant;
+        let inherits = header.spec.dtype().is_differentiable() && !constant;
         header.inherited_epoch = if inherits { header.inherited_epoch.max(epoch) } else { 0 };
     }
 }

@@ -193,7 +193,7 @@ impl Decoder {
             } else if step.get("variable").is_some() {
                 let (kind, _) = valid(KINDS.into_iter().find(|kind| step["kind"] == kind.1), "kind")?;
                 let variable = Variable::of_kind(kind, tensor("variable")?.clone());
-                variable.set_trainable(step["trainable"] == true && variable.dtype().is_float());
+                variable.set_trainable(step["trainable"] == true && variable.dtype().is_differentiable());
                 graph.variable(&step["name"].as_str().into_iter().fold(variable, Variable::named));
             } else {
                 let op = self.op(step)?;

@@ -203,7 +203,7 @@ impl<'a, T> SharedMut<'a, T> {
 struct Job<'a> {
     task: &'a (dyn Fn(usize) + Sync),
     /// One for each thread that takes part.
-    shares: SmallVec<[Share; 8]>,
+    shares: SmallVec<[WorkerShare; 8]>,
     /// The caller's, which nested kernels must see whichever thread runs them.
     thread_count: usize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -211,7 +211,7 @@ struct Job<'a> {
 
 /// The tasks that a thread does before it helps the others. Each has a cache line to itself.
 #[repr(align(64))]
-struct Share {
+struct WorkerShare {
     next: AtomicUsize,
     end: usize,
 }
@@ -220,7 +220,7 @@ impl<'a> Job<'a> {
     fn new(tasks: usize, task: &'a (dyn Fn(usize) + Sync), thread_count: usize) -> Self {
         let threads = thread_count.min(tasks);
         let shares = (0..threads).map(|seat| piece(tasks, threads, seat));
-        let shares = shares.map(|tasks| Share { next: tasks.start.into(), end: tasks.end }).collect();
+        let shares = shares.map(|tasks| WorkerShare { next: tasks.start.into(), end: tasks.end }).collect();
         Self { task, shares, thread_count, panic: Mutex::new(None) }
     }
 
@@ -244,7 +244,7 @@ impl<'a> Job<'a> {
     fn work(&self, seat: usize) {
         let (before, after) = self.shares.split_at(seat);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            for Share { next, end } in after.iter().chain(before) {
+            for WorkerShare { next, end } in after.iter().chain(before) {
                 while next.load(Relaxed) < *end
                     && let index = next.fetch_add(1, Relaxed)
                     && index < *end

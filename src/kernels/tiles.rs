@@ -56,7 +56,7 @@ pub(crate) unsafe fn for_each_tile(
     body: &(dyn Fn(&[*mut u8], usize) + Sync),
 ) {
     if !shape.contains(&0) {
-        let walk = Walk::new(shape, operands, outputs);
+        let walk = TileWalk::new(shape, operands, outputs);
         let grain = grain.div_ceil(walk.tile_len());
         // SAFETY: passed on to the caller; threads get different tiles.
         parallel_ranges(walk.tile_count(), grain, &|tiles| unsafe { walk.run(tiles, body) });
@@ -64,7 +64,7 @@ pub(crate) unsafe fn for_each_tile(
 }
 
 /// The operands as matrices: the innermost axis gives the columns, and all the others the rows.
-struct Walk {
+struct TileWalk {
     outer: SmallVec<[usize; 4]>,
     rows: usize,
     columns: usize,
@@ -87,7 +87,7 @@ struct Tile {
     columns: Range<usize>,
 }
 
-impl Walk {
+impl TileWalk {
     fn new(shape: &[usize], operands: &[Strided], outputs: usize) -> Self {
         let (mut outer, axes) = merged_axes(shape, operands);
         let columns = outer.pop().unwrap_or(1);
@@ -222,9 +222,9 @@ fn merged_axes(shape: &[usize], operands: &[Strided]) -> (SmallVec<[usize; 4]>, 
     (sizes, axes)
 }
 
-type Matrix = (*mut u8, [isize; 2]);
+type Plane = (*mut u8, [isize; 2]);
 
-unsafe fn copy_matrix<T: Copy>([rows, columns]: [usize; 2], (to, to_step): Matrix, (from, from_step): Matrix) {
+unsafe fn copy_matrix<T: Copy>([rows, columns]: [usize; 2], (to, to_step): Plane, (from, from_step): Plane) {
     let (to, from) = (to.cast::<T>(), from.cast::<T>());
     // SAFETY: the caller's matrices are valid and apart.
     unsafe {

@@ -24,10 +24,10 @@ impl Folds {
     /// Reduces `x`, which is shaped like the call's input. The result of half floats is left in f32.
     pub(super) fn apply(&self, x: &Tensor, call: &Call) -> Result<Tensor> {
         let reduced = axis_mask(call.attrs.ints("axes"), x.rank())?;
-        let result = match x.dtype().widened() {
-            DType::F32 => reduce(x, &reduced, self.f32, DType::F32),
+        let result = match x.dtype() {
+            DType::F32 | DType::F16 | DType::BF16 => reduce(x, &reduced, self.f32, DType::F32),
             DType::F64 => reduce(x, &reduced, self.f64, DType::F64),
-            _ => reduce(x, &reduced, self.i64, call.outputs[0].dtype()),
+            DType::I32 | DType::I64 | DType::U8 | DType::Bool => reduce(x, &reduced, self.i64, call.outputs[0].dtype()),
         }?;
         let kept = (0..x.rank()).filter(|&axis| call.attrs.bool("keep") || !reduced[axis]);
         Ok(result.view(call.outputs[0].shape(), kept.map(|axis| result.strides()[axis]).collect(), 0))

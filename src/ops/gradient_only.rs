@@ -50,7 +50,7 @@ pub(crate) static INSPECT: Op = Op::new("Inspect", 1..=1, like_input, inspect)
     .with_tangent(tangent_of_first)
     .on_host();
 
-type Inspector = Box<dyn Fn(&Tensor) -> Result<()> + Send + Sync>;
+type GradientInspector = Box<dyn Fn(&Tensor) -> Result<()> + Send + Sync>;
 
 impl Tensor {
     /// The same values, with each element of their gradient clamped to `±limit`.
@@ -85,7 +85,7 @@ impl Tensor {
         &self,
         inspector: impl Fn(&Tensor) -> R + Send + Sync + 'static,
     ) -> Tensor {
-        let inspector: Inspector = Box::new(move |gradient| inspector(gradient).into_result());
+        let inspector: GradientInspector = Box::new(move |gradient| inspector(gradient).into_result());
         run(&INSPECT_GRADIENT, [self.into()], attrs!(inspector = Arc::new(inspector)))
     }
 }
@@ -101,7 +101,8 @@ fn infer_clip(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 }
 
 fn inspect(call: &mut Call) -> Result<Vec<Tensor>> {
-    let inspector = call.attrs.object::<Inspector>("inspector").ok_or_else(|| error!(Internal, "it has no closure"))?;
+    let inspector =
+        call.attrs.object::<GradientInspector>("inspector").ok_or_else(|| error!(Internal, "it has no closure"))?;
     inspector(call.input(0))?;
     identity(call)
 }

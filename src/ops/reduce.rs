@@ -68,11 +68,11 @@ define_ops!(
         .with_decomposition(widened!(|x, attrs| in_normal_form(&MIN, &x[0], attrs)));
 );
 
-type Kernel = fn(&mut Call) -> Result<Vec<Tensor>>;
-const SUM_KERNEL: Kernel = |call| rounded(call, sum_over(call, 1)?);
-const PROD_KERNEL: Kernel = |call| rounded(call, product(call)?);
-const MAX_KERNEL: Kernel = |call| rounded(call, LARGEST.apply(call.input(0), call)?);
-const MIN_KERNEL: Kernel = |call| rounded(call, SMALLEST.apply(call.input(0), call)?);
+type ReductionKernel = fn(&mut Call) -> Result<Vec<Tensor>>;
+const SUM_KERNEL: ReductionKernel = |call| rounded(call, sum_over(call, 1)?);
+const PROD_KERNEL: ReductionKernel = |call| rounded(call, product(call)?);
+const MAX_KERNEL: ReductionKernel = |call| rounded(call, LARGEST.apply(call.input(0), call)?);
+const MIN_KERNEL: ReductionKernel = |call| rounded(call, SMALLEST.apply(call.input(0), call)?);
 
 const SUMS: Folds = folding!(0.0, |a, b| a + b, 0, i64::wrapping_add);
 const PRODUCTS: Folds = folding!(1.0, |a, b| a * b, 1, i64::wrapping_mul);

@@ -100,13 +100,13 @@ pub(crate) fn range_attrs(ranges: &[[isize; 3]]) -> Attrs {
 }
 
 /// The part of a shape that [`RANGES`] select.
-pub(crate) struct Window {
+pub(crate) struct Selection {
     pub(crate) shape: Shape,
     starts: Strides,
     steps: Strides,
 }
 
-impl Window {
+impl Selection {
     pub(crate) fn new(whole: &[usize], attrs: &Attrs) -> Result<Self> {
         let (starts, stops, steps) = (attrs.ints("starts"), attrs.ints("stops"), attrs.ints("steps"));
         ensure!(starts.len() == stops.len() && stops.len() == steps.len(), "starts, stops and steps differ in length");
@@ -154,23 +154,23 @@ impl Window {
 }
 
 fn infer_slice(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    Ok(vec![inputs[0].with_shape(Window::new(inputs[0].shape(), attrs)?.shape)])
+    Ok(vec![inputs[0].with_shape(Selection::new(inputs[0].shape(), attrs)?.shape)])
 }
 
 fn slice(call: &mut Call) -> Result<Vec<Tensor>> {
     let x = call.input(0);
-    let window = Window::new(x.shape(), call.attrs)?;
+    let window = Selection::new(x.shape(), call.attrs)?;
     let (strides, offset) = window.within(x);
     Ok(vec![x.view(&window.shape, strides, offset)])
 }
 
 fn slice_primitive(inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
-    let (starts, steps, backward) = Window::new(inputs[0].shape(), attrs).ok()?.rising();
+    let (starts, steps, backward) = Selection::new(inputs[0].shape(), attrs).ok()?.rising();
     backward.is_empty().then_some(Primitive::Slice { starts, steps })
 }
 
 fn decompose_slice(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let window = Window::new(inputs[0].shape(), attrs)?;
+    let window = Selection::new(inputs[0].shape(), attrs)?;
     Ok(vec![inputs[0].slice(window.rising_ranges()).flip(window.rising().2)])
 }
 
@@ -182,7 +182,7 @@ pub(crate) fn infer_slice_update(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<
 
 fn update_slice(call: &mut Call, adds: bool) -> Result<Vec<Tensor>> {
     let mut total = call.reuse_or_copy(0)?;
-    let window = Window::new(total.shape(), call.attrs)?;
+    let window = Selection::new(total.shape(), call.attrs)?;
     let (strides, offset) = window.within(&total);
     let add = ADD.as_pointwise().and_then(|add| add.loop_for(total.dtype())).filter(|_| adds);
     let values = match add {
@@ -220,12 +220,12 @@ fn decompose_slice_add(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> 
 }
 
 fn assign_primitive(inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
-    let (starts, steps, backward) = Window::new(inputs[0].shape(), attrs).ok()?.rising();
+    let (starts, steps, backward) = Selection::new(inputs[0].shape(), attrs).ok()?.rising();
     (backward.is_empty() && steps.iter().all(|&step| step == 1)).then_some(Primitive::UpdateSlice { starts })
 }
 
 fn decompose_slice_assign(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
-    let (whole, window) = (&inputs[0], Window::new(inputs[0].shape(), attrs)?);
+    let (whole, window) = (&inputs[0], Selection::new(inputs[0].shape(), attrs)?);
     let (starts, steps, backward) = window.rising();
     if !backward.is_empty() {
         return SLICE_ASSIGN.run(&[whole, &inputs[1].flip(backward)], &range_attrs(&window.rising_ranges()));

@@ -3,7 +3,7 @@
 use std::ops::{Bound, Range, RangeBounds, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 use super::args::Int;
-use super::slicing::{SLICE, SLICE_ASSIGN, Window, range_attrs};
+use super::slicing::{SLICE, SLICE_ASSIGN, Selection, range_attrs};
 use super::{Operand, or_refuse, same_dtype};
 use crate::eager::{Attrs, Input, run};
 use crate::error::{Result, ensure, error};
@@ -133,7 +133,7 @@ impl Tensor {
     /// If there are more subscripts than axes, or an integer is out of range.
     #[track_caller]
     pub fn at(&self, subscripts: impl Subscripts) -> Tensor {
-        let part = or_refuse("At", &[self], Part::new(self.shape(), &subscripts.to_subscripts()));
+        let part = or_refuse("At", &[self], SubscriptedPart::new(self.shape(), &subscripts.to_subscripts()));
         let slice = run(&SLICE, [self.into()], part.ranges);
         if part.shape.len() == slice.rank() { slice } else { slice.reshape(&*part.shape) }
     }
@@ -150,20 +150,21 @@ impl Tensor {
 /// The values and the attributes with which an op assigns to a part of `target`.
 #[track_caller]
 pub(crate) fn assignment(name: &str, target: &Tensor, subscripts: &[Subscript], values: Input) -> (Tensor, Attrs) {
-    let part = Part::new(target.shape(), subscripts).and_then(|part| part.fit_for(target.spec(), values.spec()));
+    let part =
+        SubscriptedPart::new(target.shape(), subscripts).and_then(|part| part.fit_for(target.spec(), values.spec()));
     let part = or_refuse(name, &[target, &values], part);
     let values = if values.rank() == 0 { values.into_owned().placed_like(target).into() } else { values };
     (values.broadcast_to(&part.shape).reshape(&*part.window), part.ranges)
 }
 
-struct Part {
+struct SubscriptedPart {
     ranges: Attrs,
     /// The shape of the slice, which keeps the axes that integers pick from.
     window: Shape,
     shape: Shape,
 }
 
-impl Part {
+impl SubscriptedPart {
     fn new(whole: &[usize], subscripts: &[Subscript]) -> Result<Self> {
         ensure!(subscripts.len() <= whole.len(), "there are {} subscripts for {} axes", subscripts.len(), whole.len());
         let range = |(axis, subscript): (usize, &Subscript)| match (subscript, whole[axis] as isize) {
@@ -174,7 +175,7 @@ impl Part {
             (Subscript::Position(at), size) => Err(error!(OutOfRange, "{at} is outside axis {axis}, of size {size}")),
         };
         let ranges = range_attrs(&subscripts.iter().enumerate().map(range).collect::<Result<Vec<_>>>()?);
-        let window = Window::new(whole, &ranges)?.shape;
+        let window = Selection::new(whole, &ranges)?.shape;
         let kept = (0..whole.len()).filter(|&axis| !matches!(subscripts.get(axis), Some(Subscript::Position(_))));
         Ok(Self { shape: kept.map(|axis| window[axis]).collect(), window, ranges })
     }

@@ -80,7 +80,7 @@ impl Captures {
         let is_outside = tensor.id() < self.start || tensor.header().thread != thread_number();
         if let Some((_, only_cut)) = self.reads.borrow_mut().get_mut(&tensor.id()) {
             *only_cut = Some(only_cut.unwrap_or(true) && is_cut);
-        } else if is_outside && !is_cut && tensor.dtype().is_float() {
+        } else if is_outside && !is_cut && tensor.dtype().is_differentiable() {
             self.captured.borrow_mut().insert(tensor.id(), tensor.clone());
         }
     }
@@ -132,7 +132,7 @@ impl Observer for Captures {
 
     fn observe(&self, event: &Event) -> Result<()> {
         let Event { op, inputs, outputs, .. } = *event;
-        let has_float_output = outputs.iter().any(|output| output.dtype().is_float());
+        let has_float_output = outputs.iter().any(|output| output.dtype().is_differentiable());
         if *op == READ_VARIABLE && has_float_output {
             self.reads.borrow_mut().insert(outputs[0].id(), (inputs[0].as_ref().clone(), None));
         } else {

@@ -129,7 +129,7 @@ impl Request<'_> {
         }
         let was_read = |record: &Record| record.inputs().first().is_some_and(|it| it.held.header().id == source.id());
         match Variable::from_handle(source) {
-            _ if !source.dtype().is_float() => "only floats have gradients".into(),
+            _ if !source.dtype().is_differentiable() => "only floats have gradients".into(),
             Some(variable) if !variable.is_trainable() => {
                 "it is not trainable, so it was never watched; call `watch` before use".into()
             }

@@ -197,6 +197,6 @@ impl BackwardPass<'_> {
 
 /// Whether a rule could make anything but zeros of zeros: it has a slope to multiply them by, or is Rust code.
 fn may_spoil_zeros(record: &Record) -> bool {
-    record.edges.iter().any(|edge| edge.held.value().is_some_and(|saved| saved.dtype().is_float()))
+    record.edges.iter().any(|edge| edge.held.value().is_some_and(|saved| saved.dtype().is_differentiable()))
         || record.attrs.iter().any(|(_, attr)| matches!(attr, Attr::Object(_)))
 }

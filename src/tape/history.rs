@@ -184,7 +184,7 @@ impl History {
             return;
         }
 
-        let has_float_output = event.outputs.iter().any(|output| output.dtype().is_float());
+        let has_float_output = event.outputs.iter().any(|output| output.dtype().is_differentiable());
         let passes_gradient = any_tracked && has_float_output && !matches!(rule, Some(Rule::Cut(_)));
         let (kind, saves) =
             if passes_gradient { (Kind::Op(event.op), saves) } else { (Kind::Note(event.op), Saves::NOTHING) };
@@ -199,7 +199,7 @@ impl History {
             record.edges.push(Edge { held: Held::new(input, saves.has_input(index)), slot, tracked, wanted: false });
         }
         for (index, output) in event.outputs.iter().enumerate() {
-            let tracked = passes_gradient && output.dtype().is_float();
+            let tracked = passes_gradient && output.dtype().is_differentiable();
             let otherwise = if any_tracked || any_past_cut { Standing::PastCut } else { Standing::Unwatched };
             let slot = self.slots.insert(output.header(), if tracked { Standing::Tracked } else { otherwise }, true);
             record.edges.push(Edge { held: Held::new(output, saves.has_output(index)), slot, tracked, wanted: false });

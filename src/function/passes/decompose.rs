@@ -49,7 +49,7 @@ impl Function {
         let (mut graph, line) = (decompose(self.graph(), &|_, _| false)?, std::panic::Location::caller());
         let mut outputs = graph.outputs.clone();
         for output in &mut outputs {
-            if graph.dtype(*output).is_float() {
+            if graph.dtype(*output).is_differentiable() {
                 *output = graph.push(Node::new(&DECOMPOSED, &[*output], attrs!(), line))?[0];
             }
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::axis::{A, ADDEND, B, OUT, count};
 use super::grid::{Grid, Pointer, copy};
 use super::plan::Plan;
-use super::tile::{self, Product, Rows};
+use super::tile::{self, Product, TileRows};
 use super::{Operands, Task, blocks_of};
 use crate::kernels::pool::Scratch;
 use crate::kernels::simd::Lane;
@@ -70,15 +70,15 @@ unsafe fn multiply_columns<T: Lane>(plan: &Plan, task: &Task, columns: Range<usi
         for item in task.batch.clone() {
             let Operands { a, b, out, addend } = operands.shifted(plan.batch.locate(item));
             let sums = match stage {
-                Some(start) => Rows { start, offsets: &stage_rows[..rows.len()] },
-                None => Rows { start: out.at(out_columns[0]), offsets: out_rows },
+                Some(start) => TileRows { start, offsets: &stage_rows[..rows.len()] },
+                None => TileRows { start: out.at(out_columns[0]), offsets: out_rows },
             };
             let sums_grid = Grid { start: sums.start, rows: sums.offsets, columns: &packing.dense[..columns.len()] };
             // SAFETY: the tables hold offsets of the task, or of the stage, which was sized for them.
             unsafe {
                 let mut addend = addend.map(|start| {
                     if has_vectors(ADDEND) {
-                        return Rows { start: start.at(addend_columns[0]), offsets: addend_rows };
+                        return TileRows { start: start.at(addend_columns[0]), offsets: addend_rows };
                     }
                     copy(Grid { start, rows: addend_rows, columns: addend_columns }, sums_grid);
                     sums
@@ -133,7 +133,7 @@ impl<'a, T: Lane> Packing<'a, T> {
 
     /// # Safety
     /// The grids must be readable and `out` writable, and they must be a block of the task that `new` was given.
-    unsafe fn multiply(&mut self, a: Grid<T>, b: Grid<T>, addend: Option<Rows<T>>, out: Rows<T>) {
+    unsafe fn multiply(&mut self, a: Grid<T>, b: Grid<T>, addend: Option<TileRows<T>>, out: TileRows<T>) {
         let (&Self { dense, panel_width, b_stride, .. }, depth) = (&*self, b.rows.len());
         let panels = self.panels.as_mut().map(|(panels, rows)| (Pointer(panels.as_mut_ptr()), &rows[..depth]));
         for band in blocks_of(0..a.rows.len(), if self.band.is_some() { PACKED_BAND } else { BAND }, tile::HEIGHT) {
@@ -162,7 +162,7 @@ impl<'a, T: Lane> Packing<'a, T> {
     }
 }
 
-impl<T> Rows<'_, T> {
+impl<T> TileRows<'_, T> {
     fn part(self, rows: &Range<usize>, first_column: usize) -> Self {
         Self { start: self.start.at(first_column as isize), offsets: &self.offsets[rows.clone()] }
     }

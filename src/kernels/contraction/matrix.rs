@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::axis::count;
 use super::grid::{Grid, Pointer, copy};
-use super::tile::{Product, Rows};
+use super::tile::{Product, TileRows};
 use super::{A, AxisLoop, Source, checked};
 use crate::kernels::simd::Lane;
 
@@ -75,7 +75,7 @@ impl Tiler {
         let [height, depth] = a.shape;
         assert!(width.is_multiple_of(T::lanes()) && depth * width <= b.len() && height * width <= out.len());
         let [a_rows, a_columns, out_rows, _] = &mut self.tables;
-        let out = Rows { start: Pointer(out.as_mut_ptr()), offsets: table(out_rows, height, width as isize) };
+        let out = TileRows { start: Pointer(out.as_mut_ptr()), offsets: table(out_rows, height, width as isize) };
         let (a, b) = (grid(a, a_rows, a_columns), Pointer(b.as_ptr().cast_mut()));
         // SAFETY: `grid` checks `a`, and the assertion the others.
         unsafe { Product { a, b, b_stride: width as isize, width, addend: add.then_some(out), out }.run() }

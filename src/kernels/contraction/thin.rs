@@ -33,12 +33,12 @@ pub(super) unsafe fn multiply<T: Lane>(plan: &Plan, task: &Task, operands: Opera
         let mut operands = operands;
         for steps in blocks_of(task.depth.clone(), terms, 1) {
             if plan.method == Method::Dots {
-                let (block, runs) = (Block { operands, rows, strides }, dense_runs(&plan.depth, steps));
+                let (block, runs) = (RowBand { operands, rows, strides }, dense_runs(&plan.depth, steps));
                 // SAFETY: each run is dense in both operands.
                 with_simd!(|simd| unsafe { block.dots(simd, &runs) });
             } else {
                 let block =
-                    Block { operands: operands.shifted(plan.columns.locate(task.columns.start)), rows, strides };
+                    RowBand { operands: operands.shifted(plan.columns.locate(task.columns.start)), rows, strides };
                 let steps = [plan.depth.offsets(A, steps.clone(), a_steps), plan.depth.offsets(B, steps, b_steps)];
                 // SAFETY: the columns are dense in both operands.
                 with_simd!(|simd| unsafe { block.lanes(simd, steps, task.columns.len()) });
@@ -60,7 +60,7 @@ fn dense_runs(depth: &Axis, mut steps: Range<usize>) -> SmallVec<[([isize; 4], i
 }
 
 /// Some rows of a task. Its methods rely on the promise made to [`multiply`].
-struct Block<'a, T> {
+struct RowBand<'a, T> {
     operands: Operands<T>,
     /// Where each row is in each operand.
     rows: [&'a [isize]; 4],
@@ -68,7 +68,7 @@ struct Block<'a, T> {
     strides: [isize; 4],
 }
 
-impl<T: Lane> Block<'_, T> {
+impl<T: Lane> RowBand<'_, T> {
     /// Where `a` and `b` are at each of the rows from `first` on. If those run out, the last is repeated.
     #[inline(always)]
     fn group(&self, first: usize) -> [(Pointer<T>, Pointer<T>); GROUP] {

@@ -10,7 +10,7 @@ use crate::kernels::simd::{Lane, prefetch, with_simd};
 
 /// Dense rows, each at its own offset.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a, T> {
+pub(super) struct TileRows<'a, T> {
     pub(super) start: Pointer<T>,
     pub(super) offsets: &'a [isize],
 }
@@ -22,8 +22,8 @@ pub(super) struct Product<'a, T> {
     pub(super) b: Pointer<T>,
     pub(super) b_stride: isize,
     pub(super) width: usize,
-    pub(super) addend: Option<Rows<'a, T>>,
-    pub(super) out: Rows<'a, T>,
+    pub(super) addend: Option<TileRows<'a, T>>,
+    pub(super) out: TileRows<'a, T>,
 }
 
 /// The rows of a full tile. With 4 vectors to a row the sums take 24 of 32 registers, and with 2 they take 12 of 16.

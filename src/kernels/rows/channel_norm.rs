@@ -4,7 +4,7 @@
 
 use std::iter::zip;
 
-use super::moments::{Line, Moments, origin, terms, unit};
+use super::moments::{AffineMap, Moments, origin, terms, unit};
 use super::{GRAIN, sums};
 use crate::kernels::blocks::{block, for_each_block};
 use crate::kernels::math::Real;
@@ -177,10 +177,10 @@ impl<T: Real> ChannelNorm<'_, T> {
     }
 
     /// Writes each slot's line at x, plus its gain times g if `WITH_G`.
-    fn apply<const WITH_G: bool>(&self, coefficients: &dyn Fn(usize) -> (Line<T>, T), g: &[T], out: &mut [T]) {
+    fn apply<const WITH_G: bool>(&self, coefficients: &dyn Fn(usize) -> (AffineMap<T>, T), g: &[T], out: &mut [T]) {
         let (channels, inner) = (self.weight.len(), self.inner);
         let (lines, gains): (Vec<_>, Vec<_>) = (0..self.samples * channels).map(coefficients).unzip();
-        let column = |field: fn(&Line<T>) -> T| lines.iter().map(field).collect::<Vec<T>>();
+        let column = |field: fn(&AffineMap<T>) -> T| lines.iter().map(field).collect::<Vec<T>>();
         let (centres, slopes, intercepts) = (column(|it| it.centre), column(|it| it.slope), column(|it| it.intercept));
 
         // A run is all channels of a pixel, or all pixels of a channel.
@@ -200,7 +200,8 @@ impl<T: Real> ChannelNorm<'_, T> {
                                 let (x, g, mut values) =
                                     (block::<T, N>(x, start), block::<T, N>(g, start), [T::zero(); N]);
                                 for c in 0..N {
-                                    let line = Line { centre: centres[c], slope: slopes[c], intercept: intercepts[c] };
+                                    let line =
+                                        AffineMap { centre: centres[c], slope: slopes[c], intercept: intercepts[c] };
                                     values[c] = value::<T, WITH_G>(line, gains[c], x[c], g[c]);
                                 }
                                 out[start..start + N].copy_from_slice(&values);
@@ -219,7 +220,7 @@ impl<T: Real> ChannelNorm<'_, T> {
 }
 
 #[inline(always)]
-fn value<T: Real, const WITH_G: bool>(line: Line<T>, gain: T, x: T, g: T) -> T {
+fn value<T: Real, const WITH_G: bool>(line: AffineMap<T>, gain: T, x: T, g: T) -> T {
     if WITH_G { line.at(x) + gain * g } else { line.at(x) }
 }
 

@@ -65,15 +65,15 @@ impl Moments {
 
     /// The map from x to `weight` x̂ + `bias`.
     #[inline(always)]
-    pub(super) fn affine<T: Real>(&self, weight: f64, bias: f64) -> Line<T> {
+    pub(super) fn affine<T: Real>(&self, weight: f64, bias: f64) -> AffineMap<T> {
         let (centre, slope) = (T::of(self.mean()), weight * self.scale);
         let rounding = centre.as_f64() - self.origin - self.offset;
-        Line { centre, slope: T::of(slope), intercept: T::of(bias + rounding * slope) }
+        AffineMap { centre, slope: T::of(slope), intercept: T::of(bias + rounding * slope) }
     }
 
     /// The input's gradient is `scale` h plus this function of x, where h is the gradient of x̂.
     #[inline(always)]
-    pub(super) fn correction<T: Real>(&self, h_sums: [f64; 2]) -> Line<T> {
+    pub(super) fn correction<T: Real>(&self, h_sums: [f64; 2]) -> AffineMap<T> {
         let factor = -self.scale * self.share;
         self.affine(factor * self.correlation(h_sums), factor * h_sums[0])
     }
@@ -81,13 +81,13 @@ impl Moments {
 
 /// Subtracting the centre first is exact where it matters, when the mean dwarfs the spread.
 #[derive(Clone, Copy)]
-pub(super) struct Line<T> {
+pub(super) struct AffineMap<T> {
     pub centre: T,
     pub slope: T,
     pub intercept: T,
 }
 
-impl<T: Real> Line<T> {
+impl<T: Real> AffineMap<T> {
     #[inline(always)]
     pub(super) fn at(self, x: T) -> T {
         (x - self.centre) * self.slope + self.intercept

@@ -129,7 +129,7 @@ impl fmt::Debug for ForwardAccumulator {
 impl Accumulator {
     fn watch(&self, source: &Source, index: usize, tangent: &Tensor) -> Result<()> {
         let (tensor, label) = (&source.tensor, source.label(index));
-        ensure!(tensor.dtype().is_float(), "cannot watch {label}: only floats have tangents");
+        ensure!(tensor.dtype().is_differentiable(), "cannot watch {label}: only floats have tangents");
         tensor.header().watched_epoch.fetch_max(self.epoch, Relaxed);
         self.given.borrow_mut().insert(tangent.id());
 
@@ -291,13 +291,14 @@ impl Observer for Accumulator {
                 Tangent::PastCut(..) => {}
                 _ => return Ok(()),
             }
-        } else if matches!(self.registry.rule(op), Some(Rule::Cut(_))) || !outputs.iter().any(|y| y.dtype().is_float())
+        } else if matches!(self.registry.rule(op), Some(Rule::Cut(_)))
+            || !outputs.iter().any(|y| y.dtype().is_differentiable())
         {
             inherited = Tangent::PastCut(op, line);
         } else if self.follow_with_flags(event, step) {
             return Ok(());
         } else {
-            for input in inputs.iter().filter(|x| x.dtype().is_float()) {
+            for input in inputs.iter().filter(|x| x.dtype().is_differentiable()) {
                 self.table.borrow_mut().note_use(input, Use { op, line, step });
             }
             if any_value && !matches!(inherited, Tangent::Unknown(_)) {
@@ -313,7 +314,7 @@ impl Observer for Accumulator {
         table.sweep_if_due();
         for output in outputs {
             let tangent = match results.next().flatten() {
-                _ if is_connected && !output.dtype().is_float() => Tangent::PastCut(op, line),
+                _ if is_connected && !output.dtype().is_differentiable() => Tangent::PastCut(op, line),
                 Some(value) => Tangent::Value(value),
                 None => inherited.clone(),
             };

@@ -74,7 +74,7 @@ impl Accumulator {
         {
             return false;
         }
-        for input in inputs.iter().filter(|input| input.dtype().is_float()) {
+        for input in inputs.iter().filter(|input| input.dtype().is_differentiable()) {
             self.table.borrow_mut().note_use(input, Use { op, line, step });
         }
         let _newer = observers::hide(|other| other.role == Role::Accumulator && other.epoch > self.epoch);
@@ -86,7 +86,7 @@ impl Accumulator {
         };
         let failed = |error| vec![Partial { value: None, presence: Presence::Failed(error) }; outputs.len()];
         for (output, tangent) in outputs.iter().zip(results.unwrap_or_else(failed)) {
-            let tangent = if output.dtype().is_float() { tangent } else { Partial::ABSENT };
+            let tangent = if output.dtype().is_differentiable() { tangent } else { Partial::ABSENT };
             self.set_partial(output, tangent, Tangent::PastCut(op, line), step);
         }
         true

@@ -95,7 +95,7 @@ fn plus(sum: Option<Tensor>, term: Tensor) -> Option<Tensor> {
 
 fn transposed(step: &MovingOp) -> OutputTangents {
     let outputs = step.event.outputs;
-    let is_float = |output: &&Tensor| output.dtype().is_float();
+    let is_float = |output: &&Tensor| output.dtype().is_differentiable();
     let mut connected = false;
     let transpose = Transpose::of(outputs.iter().filter(is_float), |probes| {
         let inputs: Vec<_> = step.inputs().zip(step.tangents).map(|(x, t)| edge(x, t.is_some())).collect();
@@ -160,7 +160,7 @@ fn rerun_of(step: &MovingOp, rule: TangentRule) -> Rerun {
 fn linear(step: &MovingOp) -> OutputTangents {
     let inputs = step.inputs().zip(step.tangents).map(|(input, tangent)| match tangent {
         Some(tangent) => tangent.into(),
-        None if input.dtype().is_float() => Tensor::repeated(0.0, input.spec()).placed_like(input).into(),
+        None if input.dtype().is_differentiable() => Tensor::repeated(0.0, input.spec()).placed_like(input).into(),
         None => input.into(),
     });
     Ok(step.rerun(inputs.collect())?.into_iter().map(Some).collect())

@@ -28,7 +28,7 @@ pub(super) fn updated(table: &RefCell<Table>, event: &Event, tangents: &mut [Opt
     }
     let inputs = event.inputs.iter().zip(tangents).map(|(input, tangent)| match tangent.take() {
         Some(tangent) => tangent.into(),
-        None if input.dtype().is_float() => Tensor::repeated(0.0, input.spec()).placed_like(input).into(),
+        None if input.dtype().is_differentiable() => Tensor::repeated(0.0, input.spec()).placed_like(input).into(),
         None => Input::Borrowed(input),
     });
     let tangent = execute(event.op, &mut inputs.collect::<Vec<_>>(), event.attrs, event.line)?.remove(0);

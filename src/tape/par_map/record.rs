@@ -45,7 +45,7 @@ pub(super) fn run_item(
         let found = state.history.slots.find(own(&state.aliases, tensor).header());
         (tensor.clone(), found.filter(|found| found.1 == Standing::Tracked).map(|found| found.0))
     };
-    let mut captured: Vec<_> = state.aliases.values().filter(|it| it.original.dtype().is_float()).collect();
+    let mut captured: Vec<_> = state.aliases.values().filter(|it| it.original.dtype().is_differentiable()).collect();
     captured.sort_by_key(|it| it.own.id());
     Finished {
         results: results.iter().map(with_slot).collect(),

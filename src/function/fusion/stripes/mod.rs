@@ -16,7 +16,7 @@ use super::groups::Group;
 use crate::eager::facts::{Share, Way};
 use crate::error::Result;
 use crate::function::graph::{Copier, Graph, Node, Origin, Value};
-use crate::tensor::DType;
+use crate::tensor::NumberKind;
 
 /// A node with no more elements than this waits for a region to end, as the last steps of a loss do. A larger one ends it.
 const MOST_WAITING: usize = 4096;
@@ -119,7 +119,9 @@ impl<'a> Region<'a> {
                 (_, spec) if spec.numel() == 0 => return None,
                 (&Share::Cut(axis), spec) => units = greatest_common_divisor(units, spec.shape()[axis]),
                 // Half floats would round each term.
-                (Share::Term, spec) if !matches!(spec.dtype(), DType::F32 | DType::F64) => return None,
+                (Share::Term, spec) if spec.dtype().kind() != NumberKind::Float || spec.dtype().is_half() => {
+                    return None;
+                }
                 _ => {}
             }
         }
