@@ -39,7 +39,6 @@ pub use graph::{Graph, Node, Value};
 pub use passes::{Pass, register_pass};
 pub use tensors::{Returned, Tensors};
 pub use traced::{Traced, Traces, function};
-pub(crate) use tracer::is_tracing;
 pub(crate) use vmap::for_each_unit;
 pub use vmap::vmap;
 
