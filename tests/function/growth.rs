@@ -81,3 +81,17 @@ fn the_derivatives_of_a_while_loop_are_built_when_tracing() -> Result<()> {
     assert!(text.contains("Cos") && !text.contains("Derivative"), "{text}");
     Ok(())
 }
+
+#[test]
+fn a_loop_that_draws_has_a_gradient_that_needs_no_host() -> Result<()> {
+    let slope = |rng: &Rng, x: &Tensor| {
+        let step = |(at, y): (Tensor, Tensor)| (at + 1, y * (rng.uniform([], DType::F64) * 0.1 + 0.95));
+        grad(x, |x| Ok(while_loop((Tensor::new(0), x.clone()), |(at, _)| at.lt(70), step)?.1))
+    };
+    let (rng, x) = (Rng::new(0), Tensor::new(0.5));
+    let decomposed = function(|[x]| slope(&rng, x)).trace([&x])?.decomposed()?;
+    assert_close(&decomposed.call(&[&x])?[0], &slope(&Rng::new(0), &x)?);
+    let text = decomposed.to_string();
+    assert!(!["Note", "Recall", "Sweeps"].iter().any(|name| text.contains(name)), "{text}");
+    Ok(())
+}

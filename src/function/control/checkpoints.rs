@@ -18,10 +18,11 @@ use crate::function::tracer::Body;
 use crate::ops::indexing::TAKE_ADD;
 use crate::tensor::{DType, Tensor};
 
-const STEPS_IN_A_BLOCK: usize = 32;
+/// The crate's own tests reach the same cases with far fewer steps.
+const STEPS_IN_A_BLOCK: usize = if cfg!(test) { 3 } else { 32 };
 /// A scan keeps as many checkpoints as fit in this, within the bounds below.
 const CHECKPOINT_BYTES: usize = 64 << 20;
-const CHECKPOINTS: [usize; 2] = [32, 4096];
+const CHECKPOINTS: [usize; 2] = if cfg!(test) { [2, 2] } else { [32, 4096] };
 
 pub(super) type WhileLoop = fn(Vec<Tensor>, Line, Body, Body) -> Result<Vec<Tensor>>;
 
@@ -160,4 +161,25 @@ impl Blocks<'_> {
 /// Of two i64s that are not negative, rounded down.
 fn quotient(dividend: &Tensor, divisor: &Tensor) -> Tensor {
     ((dividend.cast(DType::F64) + 0.5) / divisor.cast(DType::F64)).cast(DType::I64)
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::function::{function, while_loop};
+    use crate::{Result, Tensor, grad};
+
+    #[test]
+    fn derivatives_are_right_however_far_apart_the_checkpoints_lie() -> Result<()> {
+        let looped = |x: &Tensor, count: &Tensor| {
+            let step = |(at, y): (Tensor, Tensor)| (at + 1, (y * x).sin() + 0.7);
+            Ok(while_loop((Tensor::new(0), x.clone()), |(at, _)| at.lt(count), step)?.1)
+        };
+        let curvature = |x: &Tensor, count: &Tensor| grad(x, |x| grad(x, |x| looped(x, count).map(|y| y.square())));
+        let x = Tensor::new(0.9);
+        let decomposed = function(|[x, count]| curvature(x, count)).trace([&x, &Tensor::new(0)])?.decomposed()?;
+        for count in [0, 1, 3, 6, 7, 14].map(Tensor::new) {
+            approx::assert_relative_eq!(decomposed.call(&[&x, &count])?[0], curvature(&x, &count)?, max_relative = 1e-10);
+        }
+        Ok(())
+    }
 }

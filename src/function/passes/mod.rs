@@ -74,13 +74,16 @@ pub fn register_pass(device_type: &str, pass: impl Pass) -> Result<()> {
 /// All the passes short of fusion.
 pub(super) fn optimize(original: &Graph, device_type: &str) -> Result<Graph> {
     let mut graph = simplify::simplify(branches::expanded(original)?.as_ref().unwrap_or(original), Folding::Always)?;
+    if device_type == "CPU" {
+        graph = branches::flattened(graph)?;
+    }
     debug_assert_eq!(verify(&graph, original), Ok(()));
     let passes = PASSES.read().unwrap_or_else(PoisonError::into_inner).clone();
     for (_, pass) in passes.iter().filter(|pass| pass.0 == device_type) {
         let checked = pass.run(&graph).and_then(|new| verify(&new, original).map(|()| new));
         graph = checked.map_err(|error| error.context(format_args!("the pass `{}`", pass.name())))?.pruned()?;
     }
-    if device_type == "CPU" { branches::flattened(graph) } else { Ok(graph) }
+    Ok(graph)
 }
 
 /// Checks that a graph can stand in for `original`, and that every node has the outputs that its op would infer.
