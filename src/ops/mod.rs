@@ -25,6 +25,7 @@ pub(crate) mod loss;
 pub(crate) mod matmul;
 pub(crate) mod normalization;
 pub(crate) mod operand;
+pub(crate) mod operators;
 pub(crate) mod pooling;
 pub(crate) mod reduce;
 mod reduction;

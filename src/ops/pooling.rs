@@ -3,7 +3,7 @@
 use super::Ints;
 use super::channels::{channels_last, in_order};
 use super::decomposing::{repeat_each, widened};
-use super::resize::{by_images, check_image, resample, weighted, with_image_size};
+use super::resize::{by_images, check_image, per_axis, resample, weighted, with_image_size};
 use crate::eager::facts::{AxisMap, Linearity};
 use crate::eager::{AttrType, Attrs, Call, Op, Reducer, attrs, by_float, define_ops, refuse, run_all};
 use crate::error::{OrPanic, Result, ensure, error};
@@ -152,11 +152,6 @@ impl Pool {
         let attrs = self.attrs(axes)?.with("count_include_pad", self.count_include_pad);
         Ok(attrs.with("divisor_override", self.divisor_override.unwrap_or(0)))
     }
-}
-
-pub(super) fn per_axis(name: &str, values: &[i64], axes: usize) -> Result<Vec<i64>> {
-    ensure!(values.len() == 1 || values.len() == axes, "the {name} {values:?} is not for {axes} spatial axes");
-    Ok(values.iter().cycle().take(axes).copied().collect())
 }
 
 impl Tensor {

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::channels::{in_order, inner_len, nearest_order};
 use super::decomposing::{filled, repeat_each, replacing_axis, widened, with_trailing_axes};
-use super::pooling::per_axis;
 use super::{Ints, same_float};
 use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, by_float, define_ops, refuse, run};
@@ -104,6 +103,11 @@ impl Tensor {
             Err(error) => refuse("Resize", &[self], error),
         }
     }
+}
+
+pub(super) fn per_axis(name: &str, values: &[i64], axes: usize) -> Result<Vec<i64>> {
+    ensure!(values.len() == 1 || values.len() == axes, "the {name} {values:?} is not for {axes} spatial axes");
+    Ok(values.iter().cycle().take(axes).copied().collect())
 }
 
 /// Checks that `x` is floats with channels, perhaps a batch, and `axes` spatial axes. Returns the sizes of those.

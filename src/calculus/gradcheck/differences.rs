@@ -3,10 +3,7 @@
 //! One ordinary step settles most comparisons. Failing that, a ladder of steps is tried: long ones suffer from
 //! curvature and short ones from rounding, and how well neighbouring rungs agree shows which to believe, and how far.
 
-use super::subject::Subject;
-
-/// A sparse vector: positions, each with its weight.
-pub(super) type Weights = Vec<(usize, f64)>;
+use super::subject::{Subject, Weights};
 
 /// Steps are relative to an element's magnitude, or to 1 if that is greater.
 const USUAL_STEP: f64 = 1e-5;

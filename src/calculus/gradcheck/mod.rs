@@ -3,8 +3,8 @@
 mod differences;
 mod subject;
 
-use self::differences::{Differences, Finding, Weights};
-use self::subject::Subject;
+use self::differences::{Differences, Finding};
+use self::subject::{Subject, Weights};
 use super::{TensorInputs, TensorOutputs};
 use crate::eager::no_grad;
 use crate::error::{Error, Result, ensure, error};

@@ -1,9 +1,11 @@
 //! A function at a point. The elements of its float outputs are numbered consecutively.
 
-use super::differences::Weights;
 use crate::error::{Result, ensure};
 use crate::tape::{ForwardAccumulator, GradientTape, OrZeros, Seeded};
 use crate::tensor::{DType, Tensor};
+
+/// A sparse vector: positions, each with its weight.
+pub(super) type Weights = Vec<(usize, f64)>;
 
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::optional::sync;
-use super::source::retry;
+use super::retry::retry;
 use super::{FileSystem, LocalFileSystem, ReadableFile, WritableFile, is_scheme, registered};
 use crate::platform::process_id;
 use crate::{Error, Result};

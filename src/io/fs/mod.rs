@@ -16,6 +16,7 @@ mod local;
 mod location;
 mod memory;
 mod optional;
+mod retry;
 mod source;
 
 use std::collections::HashMap;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use super::WritableFile;
-use super::source::retry;
+use super::retry::retry;
 
 /// `ENOTSUP` and its like, for which not every version of Rust has a kind.
 const UNSUPPORTED: &[i32] = if cfg!(windows) {

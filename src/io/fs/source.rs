@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::sync::{Mutex, PoisonError};
 
+use super::retry::retry;
 use super::{Location, ReadableFile};
 use crate::error::error;
 use crate::io::corrupt;
@@ -77,15 +78,6 @@ impl Read for Reader<'_> {
         let count = self.source.read_at(self.offset, bytes)?;
         self.offset += count as u64;
         Ok(count)
-    }
-}
-
-pub(super) fn retry<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            outcome => return outcome,
-        }
     }
 }
 

@@ -7,14 +7,16 @@
 //! lanes with no shuffle, and keys and values are multiplied where they lie. A tile multiplies hidden keys too, by zero,
 //! so whatever it does not give as finite is done again by `single.rs`.
 
+mod inputs;
 mod single;
 mod softmax;
 
 use std::ops::Range;
 
+pub(crate) use self::inputs::{Attention, Heads};
 use self::single::{Place, Single};
 use self::softmax::{Line, QUERIES, Running};
-use super::contraction::{Matrix, StridedArray, Tiler};
+use super::contraction::{Matrix, Tiler};
 use super::fold::all_finite;
 use super::pool::Scratch;
 use super::simd::Lane;
@@ -23,20 +25,6 @@ use super::threads::{SharedMut, parallel_ranges};
 const KEYS: usize = 96;
 /// The least work that repays waking another thread, in multiply-adds.
 const WORK_PER_TASK: usize = 1 << 18;
-
-pub(crate) type Heads<'a, T> = StridedArray<'a, T, 4>;
-
-pub(crate) struct Attention<'a, T> {
-    pub(crate) query: Heads<'a, T>,
-    /// The number of its heads divides the query's, and neighbouring query heads share one.
-    pub(crate) key: Heads<'a, T>,
-    pub(crate) value: Heads<'a, T>,
-    /// `[batch, heads, queries, keys]`, added to the scores.
-    pub(crate) mask: Option<Heads<'a, T>>,
-    /// Query `i` sees only the keys up to `i` plus this.
-    pub(crate) causal_offset: Option<usize>,
-    pub(crate) scale: T,
-}
 
 /// The queries of one tile.
 #[derive(Clone)]
@@ -232,16 +220,6 @@ impl<T: Lane> Attention<'_, T> {
     /// Some of the keys or values that a block's head uses.
     fn shared<'a>(&self, heads: Heads<'a, T>, block: &Block, keys: Range<usize>) -> Matrix<'a, T> {
         self.shared_by(heads, block.item, block.head).narrowed(0, keys)
-    }
-
-    /// All the keys or values that a query head uses.
-    fn shared_by<'a>(&self, heads: Heads<'a, T>, item: usize, head: usize) -> Matrix<'a, T> {
-        heads.matrix(item, head * heads.shape[1] / self.query.shape[1])
-    }
-
-    /// How many keys the queries before a position can see.
-    fn keys_before(&self, position: usize) -> usize {
-        self.key.shape[2].min(position.saturating_add(self.causal_offset.unwrap_or(usize::MAX)))
     }
 
     fn block(&self, item: usize, head: usize, index: usize) -> Block {

@@ -4,7 +4,7 @@
 
 use std::iter::zip;
 
-use super::Attention;
+use super::inputs::Attention;
 use crate::kernels::contraction::Matrix;
 use crate::kernels::math::{below, exp};
 use crate::kernels::pool::Scratch;
