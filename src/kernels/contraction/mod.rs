@@ -2,7 +2,18 @@
 //!
 //! A contraction is a nest of loops around `out[..] += a[..] * b[..]`, each with its own stride in each operand.
 //! `plan` sorts the loops into the axes of a batch of matrix products. An axis may be made of several loops, and the
-//! inner kernels walk it through a table of offsets, so `a` is never copied, whatever its layout.
+//! inner kernels walk it through a table of offsets, so `a` is never copied, whatever its layout. So a convolution is a
+//! contraction over a padded image with no matrix of patches, and the gradient of a broadcast operand is summed as it is
+//! computed. Attention and the factorisations' blocked updates run on the same tile.
+//!
+//! | file | its step |
+//! |---|---|
+//! | `plan.rs` | picks a kernel by estimated cost, and cuts the work for threads |
+//! | `blocks.rs` | cuts a task to fit the caches, and packs `b` where that pays |
+//! | `tile.rs` | keeps 6 rows of the output in vector registers, and adds the bias or the running total as it stores them |
+//! | `thin.rs` | matrix times vector, and channel by channel |
+//!
+//! A sum of more than 16,384 terms is cut into parts, which bounds its rounding error.
 
 mod axis;
 mod blocks;
