@@ -1,5 +1,8 @@
 //! Which inputs and parameters are variables' handles, and what is done with them.
 
+use std::sync::OnceLock;
+
+use super::definition::Function;
 use super::graph::{Graph, Node};
 use super::wiring::Wiring;
 use crate::eager::Effect;
@@ -25,7 +28,7 @@ impl Node {
                 let Some(wiring) = Wiring::of(self).filter(|_| !self.is_pure()) else { return accesses };
                 let mut by_wire = vec![Access::None; wiring.count];
                 for body in &wiring.bodies {
-                    for (access, &wire) in body.function.graph().accesses().into_iter().zip(&body.parameters) {
+                    for (access, &wire) in body.function.accesses().into_iter().zip(&body.parameters) {
                         by_wire[wire] = by_wire[wire].max(access);
                     }
                 }
@@ -33,6 +36,13 @@ impl Node {
             }
         }
         accesses
+    }
+}
+
+impl Function {
+    /// As for its graph. It is remembered, since each level of nesting asks again.
+    fn accesses(&self) -> Vec<Access> {
+        self.derived::<OnceLock<Vec<Access>>>().get_or_init(|| self.graph().accesses()).clone()
     }
 }
 

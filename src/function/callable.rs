@@ -1,57 +1,36 @@
-//! A finished graph, and the choice of how to run it.
+//! Tracing a function, and the choice of how to run it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use hashbrown::HashSet;
-
 use super::cache::Cache;
+use super::definition::{CPU, Function};
 use super::fusion::{self, Compiled};
 use super::graph::{Graph, Node};
 use super::program::Programs;
 use super::skeleton::take_apart;
 use super::tensors::Returned;
-use super::tracer::{self, Body, Captures, Frozen, lineage};
+use super::tracer::{self, Body, Captures, lineage};
 use super::{inference, passes};
 use crate::device::Device;
 use crate::eager::backend::owner;
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience};
-use crate::eager::{Line, Op, Scope};
+use crate::eager::{Line, Scope};
 use crate::error::{Result, error};
 use crate::state::Variable;
 use crate::state::notes::Keeping;
 use crate::tensor::{Spec, Tensor};
 
-/// A [`Graph`] that can be called: traced from a closure, built by hand, or loaded from a file. Clones are cheap.
-///
-/// Under a tape, an accumulator, a guard or another trace, a call runs the graph's ops one by one, as they were
-/// written, so its derivatives of every order and its errors are those of eager code. Otherwise it runs an optimised
-/// copy, which is made at the first such call.
-#[derive(Clone)]
-pub struct Function(Arc<Inner>);
-
-struct Inner {
-    graph: Graph,
-    frozen: Vec<Frozen>,
-    variables: Vec<Variable>,
-    /// Each op that it calls, at any depth, once.
-    ops: Vec<&'static Op>,
-    has_effects: bool,
-    is_pure: bool,
-    /// For the body of a loop that a tape has heard of, what its derivatives run in its place.
-    replay: OnceLock<Function>,
-    /// The constants and variables that a device holds, or may come to.
-    residents: Vec<Tensor>,
+/// What a function has been made ready to run as.
+#[derive(Default)]
+struct Prepared {
     /// For a graph with open sizes, by the specs of the arguments.
     specialised: Cache<Vec<Spec>, Function>,
     /// By device type.
     plans: Cache<String, Arc<Plan>>,
     programs: Programs,
 }
-
-/// The type of the device that runs the built-in kernels.
-pub(super) const CPU: &str = "CPU";
 
 /// A function made ready for one type of device.
 pub(super) struct Plan {
@@ -71,40 +50,6 @@ impl Plan {
 }
 
 impl Function {
-    pub(crate) fn new(graph: Graph, frozen: Vec<Frozen>) -> Self {
-        let residents: Vec<_> = graph.constants().map(|it| it.1).filter(|it| it.is_opaque()).cloned().collect();
-        let mut seen = HashSet::new();
-        let variables = residents.iter().filter(|it| seen.insert(it.id())).filter_map(Variable::from_handle).collect();
-        let mut ops = Vec::new();
-        for node in &graph.nodes {
-            for op in node.bodies().flat_map(|body| &body.0.ops).chain([&node.op]) {
-                if !ops.contains(op) {
-                    ops.push(*op);
-                }
-            }
-        }
-        let (specialised, plans, replay, programs) = Default::default();
-        let (has_effects, is_pure) = (graph.has_effects(), graph.is_pure());
-        Self(Arc::new(Inner {
-            graph,
-            frozen,
-            variables,
-            ops,
-            has_effects,
-            is_pure,
-            replay,
-            residents,
-            specialised,
-            plans,
-            programs,
-        }))
-    }
-
-    /// Another graph that holds the same captures.
-    pub(super) fn with_graph(&self, graph: Graph) -> Self {
-        Self::new(graph, self.0.frozen.clone())
-    }
-
     /// Traces a closure once, for arguments of these specs. [`function`](super::function) does so on demand.
     ///
     /// # Errors
@@ -123,7 +68,7 @@ impl Function {
     }
 
     fn made_at(self, line: Option<Line>) -> Self {
-        self.0.programs.line.get_or_init(|| line);
+        self.derived::<Prepared>().programs.line.get_or_init(|| line);
         self
     }
 
@@ -143,11 +88,6 @@ impl Function {
             .run(arguments.iter().copied().cloned().collect())
     }
 
-    /// The graph as it was written.
-    pub fn graph(&self) -> &Graph {
-        &self.0.graph
-    }
-
     /// The graph that runs on the CPU for arguments of these specs, after every pass. It is for looking at:
     /// its cuts are gone, so its gradients are not the function's.
     ///
@@ -155,11 +95,6 @@ impl Function {
     /// As for [`call`](Self::call), and those of a [`Pass`](super::Pass).
     pub fn optimized(&self, arguments: &[Spec]) -> Result<Graph> {
         Ok(self.specialised(&arguments.iter().collect::<Vec<_>>())?.plan(CPU)?.fused()?.clone())
-    }
-
-    /// The variables that it reads or assigns. Those of a loaded function are its own.
-    pub fn variables(&self) -> &[Variable] {
-        &self.0.variables
     }
 
     pub(super) fn specialised(&self, arguments: &[&Spec]) -> Result<Self> {
@@ -175,7 +110,7 @@ impl Function {
             });
             Ok((specs, self.with_graph(graph?).made_at(self.graph().nodes.first().map(|node| node.line))))
         };
-        self.0.specialised.get_or_make(|specs| specs.iter().eq(arguments.iter().copied()), make)
+        self.derived::<Prepared>().specialised.get_or_make(|specs| specs.iter().eq(arguments.iter().copied()), make)
     }
 
     pub(super) fn plan(&self, device_type: &str) -> Result<Arc<Plan>> {
@@ -188,38 +123,12 @@ impl Function {
             let plan = Plan { graph, fused: OnceLock::new(), on_scalars, descent: self.graph().descent() };
             Ok((device_type.to_owned(), Arc::new(plan)))
         };
-        self.0.plans.get_or_make(|known| known == device_type, make)
-    }
-
-    pub(super) fn ops(&self) -> &[&'static Op] {
-        &self.0.ops
-    }
-
-    pub(super) fn has_effects(&self) -> bool {
-        self.0.has_effects
-    }
-
-    pub(super) fn is_pure(&self) -> bool {
-        self.0.is_pure
-    }
-
-    pub(super) fn frozen(&self) -> &[Frozen] {
-        &self.0.frozen
-    }
-
-    pub(super) fn replay(&self) -> Option<&Function> {
-        self.0.replay.get()
-    }
-
-    pub(super) fn replayed_by(self, replay: Function) -> Self {
-        self.0.replay.get_or_init(|| replay);
-        self
+        self.derived::<Prepared>().plans.get_or_make(|known| known == device_type, make)
     }
 
     /// Whether a call on these tensors, here and now, would go straight to the kernels.
     pub(super) fn runs_on_kernels(&self, arguments: &[Tensor]) -> bool {
-        let is_elsewhere =
-            Scope::is_active() || arguments.iter().chain(&self.0.residents).any(|it| owner(it).is_some());
+        let is_elsewhere = Scope::is_active() || arguments.iter().chain(self.residents()).any(|it| owner(it).is_some());
         !is_elsewhere && Audience::with_listeners().is_none() && self.stays_in_main_memory()
     }
 
@@ -249,17 +158,18 @@ impl Function {
 
     /// Whether none of its ops moves a tensor to another device.
     pub(super) fn stays_in_main_memory(&self) -> bool {
-        !self.0.ops.iter().any(|op| op.facts.crossing.is_some())
+        !self.ops().iter().any(|op| op.facts.crossing.is_some())
     }
 
     /// Runs on arguments that are known to fit.
     pub(super) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (Inner { graph, frozen, variables, residents, .. }, _journals) = (&*self.0, Keeping::start());
+        let (graph, frozen, variables, _journals) = (self.graph(), self.frozen(), self.variables(), Keeping::start());
         // `Some(None)` is a tracer.
-        let device =
-            Scope::current().or_else(|| arguments.iter().chain(residents).find_map(owner)).map(Device::of_backend);
+        let device = Scope::current()
+            .or_else(|| arguments.iter().chain(self.residents()).find_map(owner))
+            .map(Device::of_backend);
         if Audience::with_listeners().is_some() || matches!(device, Some(None)) {
-            tracer::answer_for(frozen)?;
+            tracer::refuse_tracked_captures(frozen)?;
             return graph.replay(arguments);
         }
 
@@ -271,7 +181,9 @@ impl Function {
         };
         let plan = self.plan(device.iter().flatten().next().map_or(CPU, Device::device_type))?;
         let results = match device.flatten() {
-            Some(device) if device.compiles() => self.0.programs.run(&plan.graph, &device, arguments)?,
+            Some(device) if device.compiles() => {
+                self.derived::<Prepared>().programs.run(&plan.graph, &device, arguments)?
+            }
             None if self.stays_in_main_memory() => plan.fused()?.run_kernels(arguments)?,
             _ => plan.graph.replay(arguments)?,
         };

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Function;
 use super::inference::{self, OPEN};
 use crate::eager::context::Differentiated;
 use crate::eager::facts::CallSpec;
-use crate::eager::{Attrs, Effect, Flow, Line, Op, Primitive};
+use crate::eager::{Attrs, Line, Op, Primitive};
 use crate::error::{Result, ensure};
 use crate::state::Variable;
 use crate::tensor::{DType, Spec, Tensor};
@@ -81,51 +80,11 @@ impl Node {
     pub(crate) fn output(&self) -> Value {
         Value(self.outputs.start)
     }
-
-    /// The functions among its attributes: the branches of a `cond`, or the body of a loop.
-    pub(crate) fn bodies(&self) -> impl Iterator<Item = &Function> {
-        self.attrs.iter().filter_map(|(name, _)| self.attrs.object(name))
-    }
-
-    pub(crate) fn flow(&self) -> Option<Flow> {
-        self.op.composite().map(|composite| composite.flow)
-    }
-
-    /// The functions that it runs as control flow.
-    fn run_bodies(&self) -> impl Iterator<Item = &Function> {
-        self.flow().filter(|&flow| flow != Flow::Reenact).into_iter().flat_map(|_| self.bodies())
-    }
-
-    /// Whether it must run even if nothing uses its outputs.
-    pub(crate) fn has_effects(&self) -> bool {
-        match self.op.effect() {
-            Effect::None => self.run_bodies().any(Function::has_effects),
-            Effect::Reads | Effect::Creates => false,
-            Effect::Assigns | Effect::Updates { .. } | Effect::Checks | Effect::Unknown => true,
-        }
-    }
-
-    /// Whether it may be moved, merged with its like, or dropped.
-    pub(crate) fn is_pure(&self) -> bool {
-        !self.op.is_stateful() && self.run_bodies().all(Function::is_pure)
-    }
-
-    pub(crate) fn has_unknown_effects(&self) -> bool {
-        self.has_at_any_depth(Effect::Unknown)
-    }
-
-    pub(crate) fn makes_variables(&self) -> bool {
-        self.has_at_any_depth(Effect::Creates)
-    }
-
-    fn has_at_any_depth(&self, effect: Effect) -> bool {
-        self.op.effect() == effect || self.run_bodies().flat_map(Function::ops).any(|op| op.effect() == effect)
-    }
 }
 
 /// Parameters, constants and op calls in program order, each value with its inferred dtype and shape.
 ///
-/// Build one by hand and [`finish`](Self::finish) it, or look at a traced one through [`Function::graph`].
+/// Build one by hand and [`finish`](Self::finish) it, or look at a traced one through [`Function::graph`](super::Function::graph).
 ///
 /// ```
 /// use gradtape::function::Graph;
@@ -179,25 +138,6 @@ impl Graph {
         self.constant(variable.handle())
     }
 
-    /// Adds the nodes of another function, and returns its outputs.
-    ///
-    /// # Errors
-    /// `InvalidArgument` if the arguments do not fit its parameters.
-    pub fn call(&mut self, function: &Function, arguments: &[Value]) -> Result<Vec<Value>> {
-        self.check_values(arguments)?;
-        function.graph().check_arguments(&arguments.iter().map(|&value| self.spec_of(value)).collect::<Vec<_>>())?;
-        self.splice(function.graph(), arguments, &mut |_, _, _| Ok(None))
-    }
-
-    /// Makes the function that returns these values.
-    ///
-    /// # Errors
-    /// `InvalidArgument` if one is not of this graph.
-    pub fn finish(self, outputs: &[Value]) -> Result<Function> {
-        self.check_values(outputs)?;
-        Ok(Function::new(self.returning(outputs.to_vec()), Vec::new()))
-    }
-
     /// A copy in which `rule` may replace nodes. It is given the new graph so far, each node of this one, and the
     /// node's inputs in the new graph. It returns the values that stand for the node's outputs, or `None` to keep it.
     ///
@@ -240,7 +180,7 @@ impl Graph {
         Some(&self.nodes[self.producer_index(value)?])
     }
 
-    /// The primitive that one of its nodes is, if it is one. See [`Function::decomposed`].
+    /// The primitive that one of its nodes is, if it is one. See [`Function::decomposed`](super::Function::decomposed).
     pub fn primitive(&self, node: &Node) -> Option<Primitive> {
         let inputs: SmallVec<[&Spec; 4]> = node.inputs.iter().map(|&input| self.spec_of(input)).collect();
         node.op.primitive(&inputs, &node.attrs)
@@ -326,7 +266,7 @@ impl Graph {
         inference::infer(node.op, &inputs, &node.attrs).map_err(|error| error.context(self.name_of(node)))
     }
 
-    fn check_values(&self, values: &[Value]) -> Result<()> {
+    pub(super) fn check_values(&self, values: &[Value]) -> Result<()> {
         ensure!(values.iter().all(|value| value.index() < self.specs.len()), "{values:?} are not all of this graph");
         Ok(())
     }
@@ -380,27 +320,6 @@ impl Graph {
             }
         }
         Ok(copy.values(self, &other.outputs).into_vec())
-    }
-
-    /// Whether running it does anything besides compute its outputs.
-    pub(crate) fn has_effects(&self) -> bool {
-        self.nodes.iter().any(|node| node.has_effects() && !self.is_on_local_variable(node))
-    }
-
-    /// Whether its outputs depend on its arguments alone, and it has no effects.
-    pub(crate) fn is_pure(&self) -> bool {
-        self.nodes.iter().all(|node| node.is_pure() || self.is_on_local_variable(node))
-    }
-
-    /// Whether a node only makes, reads or changes variables that last for one call.
-    pub(crate) fn is_on_local_variable(&self, node: &Node) -> bool {
-        let handles = match node.op.effect() {
-            Effect::Creates => &[],
-            Effect::Reads | Effect::Assigns => &node.inputs[..1],
-            Effect::Updates { operands } => &node.inputs[..node.inputs.len() - operands],
-            Effect::None | Effect::Checks | Effect::Unknown => return false,
-        };
-        handles.iter().all(|&handle| self.producer(handle).is_some_and(|maker| maker.op.effect() == Effect::Creates))
     }
 }
 

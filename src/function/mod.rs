@@ -9,11 +9,13 @@
 //! | rewrite graphs before they run | [`Pass`], [`register_pass`] |
 
 mod access;
+mod bodies;
 mod cache;
 mod callable;
 pub(crate) mod control;
 mod definition;
 mod display;
+mod effects;
 mod folding;
 mod fusion;
 mod graph;
@@ -31,8 +33,8 @@ mod vmap;
 mod wiring;
 
 pub use crate::eager::{Comparison, Primitive, Reducer, Stencil};
-pub use callable::Function;
 pub use control::{cond, scan, while_loop};
+pub use definition::Function;
 #[cfg(feature = "testing")]
 pub(crate) use fusion::stripe_ways;
 pub use graph::{Graph, Node, Value};

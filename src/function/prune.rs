@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::cache::Cache;
 use super::definition::Function;
 use super::graph::{Copier, Graph, Node, Value};
 use super::wiring::Wiring;
@@ -56,6 +57,22 @@ impl Graph {
     }
 }
 
+/// From the results that are wanted to the parameters that are needed.
+#[derive(Default)]
+struct Needs(Cache<Vec<bool>, Vec<bool>>);
+
+impl Function {
+    /// By parameter: whether one of these results, or an effect, needs it. Without the cache, nested loops would take
+    /// time that is exponential in their depth.
+    fn parameters_for(&self, results: &[bool]) -> Vec<bool> {
+        let make = || {
+            let needed = self.graph().needed_for(results);
+            Ok((results.to_vec(), self.graph().parameters.iter().map(|it| needed[it.index()]).collect()))
+        };
+        self.derived::<Needs>().0.get_or_make(|known| known == results, make).expect("`make` cannot fail")
+    }
+}
+
 impl Node {
     fn must_run(&self, needed: &[bool]) -> bool {
         self.outputs().any(|value| needed[value.index()]) || self.has_effects()
@@ -72,9 +89,7 @@ impl Wiring<'_> {
             let results = |live: &[bool]| Vec::from_iter(self.bodies.iter().map(|body| at(&body.results, live)));
             let before = results(&live);
             for (body, results) in self.bodies.iter().zip(&before) {
-                let graph = body.function.graph();
-                let needed = graph.needed_for(results);
-                graph.parameters.iter().zip(&body.parameters).for_each(|(it, &wire)| live[wire] |= needed[it.index()]);
+                marked(&body.parameters, &body.function.parameters_for(results)).for_each(|&wire| live[wire] = true);
             }
             if results(&live) == before {
                 return live;

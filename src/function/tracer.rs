@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use hashbrown::HashMap;
 
 use super::access::Access;
+use super::definition::Frozen;
 use super::folding::Folding;
 use super::graph::{Graph, Node, Origin, Value, Values};
 use crate::device::Device;
@@ -18,7 +19,7 @@ use crate::eager::{Attrs, Call, Input, Line, Scope};
 use crate::error::{Error, Result, error};
 use crate::state::Variable;
 use crate::state::variable::NEW_VARIABLE;
-use crate::tensor::{Header, Identity, Spec, Tensor, TensorId, thread_number};
+use crate::tensor::{Header, Spec, Tensor, TensorId, thread_number};
 
 /// A closure from tensors to tensors, with its types erased.
 pub(crate) type Body<'a> = &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>;
@@ -31,9 +32,6 @@ pub(super) enum Captures {
     /// They are further parameters, for a graph that is used once, where it stands.
     Lifted,
 }
-
-/// A float tensor from outside that went into a graph's constants, and the line that took it.
-pub(super) type Frozen = (Identity, Line);
 
 pub(super) struct Trace {
     pub(super) graph: Graph,
@@ -112,7 +110,7 @@ pub(super) fn trace(parameters: Vec<Spec>, captures: Captures, line: Line, body:
         }
     }
     if captures == Captures::Lifted {
-        answer_for(&trace.frozen)?;
+        refuse_tracked_captures(&trace.frozen)?;
     }
     Ok(Trace { graph: trace.graph.pruned()?, ..trace })
 }
@@ -190,8 +188,8 @@ pub(super) fn lineage(tensor: &Header) -> u64 {
     tensor.inherited_epoch.max(tensor.watched_epoch.load(Relaxed))
 }
 
-/// Fails if one of these captures is tracked here, and makes the enclosing trace, if any, answer for them too.
-pub(super) fn answer_for(frozen: &[Frozen]) -> Result<()> {
+/// Fails if one of these captures is tracked here, and has the enclosing trace, if any, check them at each of its calls too.
+pub(super) fn refuse_tracked_captures(frozen: &[Frozen]) -> Result<()> {
     let audience = Audience::current();
     for (identity, line) in frozen.iter().filter(|(identity, _)| identity.is_alive()) {
         if audience.iter().flat_map(Audience::listening).any(|entry| entry.observer.tracks(identity)) {

@@ -12,7 +12,7 @@ use super::scan::scan_tensors;
 use super::sweeps::stacks;
 use crate::eager::{Line, attrs, run};
 use crate::error::Result;
-use crate::function::definition::{ScanForm, body};
+use crate::function::bodies::{ScanForm, body};
 use crate::function::graph::{Graph, Node, Value};
 use crate::function::tracer::Body;
 use crate::ops::indexing::TAKE_ADD;
@@ -178,7 +178,11 @@ mod tests {
         let x = Tensor::new(0.9);
         let decomposed = function(|[x, count]| curvature(x, count)).trace([&x, &Tensor::new(0)])?.decomposed()?;
         for count in [0, 1, 3, 6, 7, 14].map(Tensor::new) {
-            approx::assert_relative_eq!(decomposed.call(&[&x, &count])?[0], curvature(&x, &count)?, max_relative = 1e-10);
+            approx::assert_relative_eq!(
+                decomposed.call(&[&x, &count])?[0],
+                curvature(&x, &count)?,
+                max_relative = 1e-10
+            );
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use crate::eager::{AttrType, Attrs, Composite, Flow, Op, define_ops};
 use crate::error::{Result, ensure};
-use crate::function::definition::{body, infer_body};
+use crate::function::bodies::{body, infer_body};
 use crate::function::prune::marked;
 use crate::tape::{ForwardAccumulator, GradientTape, OrZeros, Seeded};
 use crate::tensor::{Spec, Tensor};

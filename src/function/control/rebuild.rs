@@ -7,7 +7,7 @@ use super::rehearsal::as_body;
 use super::scan::run::slices_of;
 use crate::eager::{Attrs, Flow};
 use crate::error::Result;
-use crate::function::definition::{ScanForm, body};
+use crate::function::bodies::{ScanForm, body};
 use crate::function::graph::{Graph, Node};
 use crate::function::tracer::Body;
 use crate::tensor::{Spec, Tensor};

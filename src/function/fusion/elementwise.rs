@@ -9,9 +9,9 @@ use super::groups::{Fusion, Group};
 use crate::eager::pointwise::{SMALLEST_WORTH_REUSING, allocate_like_inputs};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs};
 use crate::error::Result;
-use crate::function::definition::{self, ScanForm};
+use crate::function::bodies::{self, ScanForm};
+use crate::function::definition::{CPU, Function};
 use crate::function::graph::{Graph, Node};
-use crate::function::{Function, callable};
 use crate::kernels::loops::Loop;
 use crate::kernels::program::{Column, Instruction, Program, Traffic};
 use crate::kernels::tiles::{self, Strided};
@@ -143,11 +143,11 @@ fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
 /// The outputs of a `Scan`, if its body is elementwise on scalars.
 pub(in crate::function) fn scan_scalars(call: &Call) -> Result<Option<Vec<Tensor>>> {
     let ScanForm { carried, scanned, reverse } = ScanForm::of(call.attrs);
-    let body = definition::body(call.attrs, "body")?;
+    let body = bodies::body(call.attrs, "body")?;
     if !body::has_plain_kernels(body) {
         return Ok(None);
     }
-    let (plan, steps) = (body.plan(callable::CPU)?, call.input(carried).shape()[0]);
+    let (plan, steps) = (body.plan(CPU)?, call.input(carried).shape()[0]);
     let Some((Compiled { program, outputs: registers, .. }, constants)) =
         plan.on_scalars.as_ref().filter(|_| !call.inputs().any(Tensor::is_opaque))
     else {

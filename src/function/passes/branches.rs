@@ -3,7 +3,7 @@
 use super::simplify::simplify;
 use crate::eager::{Attrs, Flow};
 use crate::error::Result;
-use crate::function::definition::body;
+use crate::function::bodies::body;
 use crate::function::folding::Folding;
 use crate::function::graph::{Graph, Node, Value};
 use crate::ops::compare::SELECT;

@@ -6,11 +6,11 @@
 use super::lanes::{Lanes, Operands, Steps, varies};
 use crate::eager::Flow;
 use crate::error::Result;
+use crate::function::bodies::{ScanForm, body};
 use crate::function::control::cond::choose;
 use crate::function::control::scan::scan_tensors;
 use crate::function::control::sweeps::over_steps;
 use crate::function::control::while_loop::{Rotated, while_tensors};
-use crate::function::definition::{ScanForm, body};
 use crate::function::graph::{Graph, Node};
 use crate::function::tracer::Body;
 use crate::tensor::{DType, Tensor};

@@ -10,6 +10,7 @@ use crate::eager::observers::{Audience, Event};
 use crate::eager::{AttrType, Attrs, Composite, Effect, Flow, Line, Op, attrs, define_ops};
 use crate::error::Result;
 use crate::function::access::Access;
+use crate::function::bodies::{ScanForm, body};
 use crate::function::control::closure::{Closed, is_differentiated, record, specs};
 use crate::function::control::cond::only_if;
 use crate::function::control::journal::without_recalls;
@@ -19,7 +20,6 @@ use crate::function::control::scan::derivatives::{self as of_scan, saved, slice_
 use crate::function::control::scan::run::{infer_steps, slices_of};
 use crate::function::control::scan::{SCAN, scan_tensors};
 use crate::function::control::threading::{Gradients, threaded};
-use crate::function::definition::{ScanForm, body};
 use crate::function::graph::{Graph, Node};
 use crate::function::tracer::{self, Body, Captures, Trace};
 use crate::gradients::Partial;

@@ -16,7 +16,7 @@ pub(crate) struct Attention<'a, T> {
     pub(crate) scale: T,
 }
 
-impl<T> Attention<'_, T> {
+impl<T: Copy> Attention<'_, T> {
     /// All the keys or values that a query head uses.
     pub(super) fn shared_by<'a>(&self, heads: Heads<'a, T>, item: usize, head: usize) -> Matrix<'a, T> {
         heads.matrix(item, head * heads.shape[1] / self.query.shape[1])

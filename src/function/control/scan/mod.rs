@@ -10,7 +10,7 @@ use self::run::{call, infer, kernel, slices_of, step_through, trace_scan};
 use super::closure::{check_carried, specs};
 use crate::eager::{AttrType, Composite, Flow, Line, Op, Primitive, define_ops};
 use crate::error::Result;
-use crate::function::definition::ScanForm;
+use crate::function::bodies::ScanForm;
 use crate::function::skeleton::Skeleton;
 use crate::function::tensors::{Returned, Tensors};
 use crate::function::tracer::{self, Body};

@@ -3,9 +3,9 @@
 use crate::eager::backend::owner;
 use crate::eager::{Attrs, Call, Input, Line, Op, attrs, run_inferred};
 use crate::error::{Result, ensure, error};
+use crate::function::bodies::{ScanForm, body, infer_body};
 use crate::function::control::closure::{Closed, is_differentiated, read_variables, record, specs, take_inputs};
 use crate::function::control::rehearsal::{as_body, saving};
-use crate::function::definition::{ScanForm, body, infer_body};
 use crate::function::fusion;
 use crate::function::tracer::{self, Body};
 use crate::tensor::{Spec, Tensor};
