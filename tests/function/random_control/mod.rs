@@ -3,16 +3,21 @@
 
 mod program;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use gradtape::Result;
+use gradtape::device::Device;
 use gradtape::prelude::*;
+use gradtape::testing::ProgramDevice;
 
 use self::program::{Block, Dice, World};
 
 const TOLERANCE: f64 = 1e-9;
 const LANES: usize = 3;
+
+/// Takes only whole programs of primitives.
+static COMPILER: LazyLock<Device> = LazyLock::new(|| ProgramDevice::new().register());
 
 type Subject<'a> = &'a dyn Fn(&Tensor, &Tensor) -> Result<Tensor>;
 
@@ -128,7 +133,8 @@ impl Case {
             match self.variant % 4 {
                 0 => around(x, y),
                 1 => function(|[x, y]| around(x, y)).call([x, y]),
-                _ => function(|[x, y]| whole(world, x, y)).call([x, y]),
+                2 => function(|[x, y]| whole(world, x, y)).call([x, y]),
+                _ => function(|[x, y]| whole(world, x, y)).call([&x.to_device(&COMPILER), &y.to_device(&COMPILER)]),
             }
         });
         let decomposed = Outcome::of(false, |world| {
