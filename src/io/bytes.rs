@@ -3,9 +3,8 @@
 use std::io::Write;
 
 use super::corrupt;
-use super::entry::about_tensor;
 use crate::error::ensure;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// The most that is read to list a file. It is the limit of safetensors' own reader.
 pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -16,6 +15,11 @@ const MAX_RANK: usize = 64;
 /// Fails if `what`, which has to be held in memory to be parsed, is over `limit`.
 pub(super) fn check_limit(what: &str, len: u64, limit: u64) -> Result<()> {
     if len > limit { Err(corrupt(format!("{what} has {len} bytes, and the limit is {limit}"))) } else { Ok(()) }
+}
+
+/// Says that `error` is about the tensor `name`.
+pub(super) fn about_tensor(name: &str, error: Error) -> Error {
+    error.context(format_args!("tensor {name:?}"))
 }
 
 /// The number of elements of a shape from a header.

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::bytes::element_count;
+use super::bytes::{about_tensor, element_count};
 use super::fs::Location;
 use crate::error::error;
-use crate::{DType, Error, Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// One of our dtypes, or the format's name for one that we lack.
 pub(super) type StoredType = std::result::Result<DType, String>;
@@ -61,11 +61,6 @@ impl Entry {
         };
         tensor.map_err(|error| self.file.blame(about_tensor(&self.name, error)))
     }
-}
-
-/// Says that `error` is about the tensor `name`.
-pub(super) fn about_tensor(name: &str, error: Error) -> Error {
-    error.context(format_args!("tensor {name:?}"))
 }
 
 impl fmt::Display for Entry {

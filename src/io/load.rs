@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 
+use super::bytes::about_tensor;
 use super::cast::cast_in_range;
-use super::entry::about_tensor;
 use super::{Entry, TensorFile};
 use crate::error::{Fallible, error};
 use crate::state::name_matches;

@@ -115,7 +115,7 @@ fn text_is_read_as_classes() {
     let listed = csv(text, options().classes_in("kind", ["?", "other", "setosa", "None"])).unwrap();
     assert_eq!(listed.split_column("kind").unwrap().1, Tensor::new([2.0, 3.0, 0.0]));
     assert_says(csv(text, options().classes_in("kind", ["setosa"])).unwrap_err(), &["line 3", "one of the labels"]);
-    for twins in ["True\nTRUE", ">50K\n>50K."] {
+    for twins in ["True\nTRUE", ">50K\n>50K.", "café\ncafe\u{301}", "A1\nＡ１"] {
         assert_says(csv(format!("ok\n{twins}"), CsvOptions::new().classes("ok")).unwrap_err(), &["one label or two"]);
     }
     assert_says(csv(text, options().classes("kinds")).unwrap_err(), &["no column \"kinds\""]);

@@ -93,7 +93,7 @@ impl CsvOptions {
     /// Reads a column of text, or of `False` and `True`, as classes: each label becomes its place among the sorted labels
     /// of the file, which [`Table::classes`](super::Table::classes) gives. Calls add up.
     ///
-    /// Labels that differ only in case, spaces or a final stop are an error, as they may be one class.
+    /// Labels that differ only in case, spaces, Unicode form or a final stop are an error, as they may be one class.
     pub fn classes(mut self, column: impl Into<String>) -> Self {
         self.classes.insert(column.into(), None);
         self

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use unicode_normalization::UnicodeNormalization;
+
 use super::cells::{self, Notation, means_missing};
 use super::options::CsvOptions;
 use super::rows::Row;
@@ -171,10 +173,14 @@ fn choose<'a>(names: &'a [String], rows: &'a [Row], options: &'a CsvOptions) -> 
 /// One class that is typed in two ways would become two.
 fn check_spelling(column: &str, labels: &[&str]) -> Result<(), Refusal> {
     let mut spellings = HashMap::new();
-    // Letters such as `a` and `A` are classes of their own in handwriting.
-    for label in labels.iter().filter(|label| label.chars().count() > 1) {
-        let words: Vec<_> = label.trim_end_matches(['.', '\0']).split_whitespace().collect();
-        if let Some(other) = spellings.insert(words.join(" ").to_lowercase(), label) {
+    for label in labels {
+        let mut spelling = String::from_iter(label.nfkc());
+        // Letters such as `a` and `A` are classes of their own in handwriting.
+        if spelling.chars().count() > 1 {
+            let words: Vec<_> = spelling.trim_end_matches(['.', '\0']).split_whitespace().collect();
+            spelling = words.join(" ").to_lowercase();
+        }
+        if let Some(other) = spellings.insert(spelling, label) {
             let problem = format!("in the column {column:?}, {other:?} and {label:?} may be one label or two");
             return Err(Refusal::new(problem, "spell them alike, or list both in `CsvOptions::classes_in`"));
         }

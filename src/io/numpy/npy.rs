@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use super::header::Header;
 use crate::io::Entry;
-use crate::io::bytes::{read_tensor, write_tensor};
-use crate::io::entry::about_tensor;
+use crate::io::bytes::{about_tensor, read_tensor, write_tensor};
 use crate::io::fs::{Location, Source, read_error, write_atomic};
 use crate::{DType, Result, Tensor};
 

@@ -14,8 +14,7 @@ use rawzip::{
 use super::header::{Header, UNKNOWN};
 use super::npy::{read_data, write_array};
 use crate::error::ensure;
-use crate::io::bytes::collect_named;
-use crate::io::entry::about_tensor;
+use crate::io::bytes::{about_tensor, collect_named};
 use crate::io::fs::{Source, read_error, write_atomic};
 use crate::io::{Entry, corrupt};
 use crate::{Code, Error, Result, Tensor};

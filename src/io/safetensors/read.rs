@@ -7,8 +7,7 @@ use std::sync::Arc;
 use serde_json::{Map, Value};
 
 use super::{CHECKSUM_KEY, DTYPES, METADATA_KEY, checksum_seed};
-use crate::io::bytes::{Endian, MAX_HEADER_BYTES, check_limit, check_size, read_tensor, verify_checksum};
-use crate::io::entry::about_tensor;
+use crate::io::bytes::{Endian, MAX_HEADER_BYTES, about_tensor, check_limit, check_size, read_tensor, verify_checksum};
 use crate::io::file::open_shard;
 use crate::io::fs::Source;
 use crate::io::{Entry, Metadata, corrupt};

@@ -3,8 +3,8 @@
 
 mod program;
 
-use std::sync::{Arc, LazyLock};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
 
 use gradtape::Result;
 use gradtape::device::Device;
