@@ -1,9 +1,9 @@
 //! What a gradient function is given.
 
+use std::any::Any;
 use std::cell::OnceCell;
 use std::fmt;
 
-use super::GradientRegistry;
 use crate::eager::{Attrs, Op};
 use crate::tensor::{Header, Identity, Spec, Tensor};
 
@@ -68,8 +68,8 @@ pub struct Backward<'a> {
     pub(crate) inputs: &'a [Edge],
     pub(crate) outputs: &'a [Edge],
     pub(crate) upstream: &'a mut [Upstream],
-    /// The rules of this pass, for a function that runs a pass of its own.
-    pub(crate) registry: &'a GradientRegistry,
+    /// The `GradientRegistry` of this pass, for a function that runs a pass of its own.
+    pub(crate) registry: &'a (dyn Any + Send + Sync),
 }
 
 impl fmt::Debug for Backward<'_> {

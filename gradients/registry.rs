@@ -35,6 +35,12 @@ impl Rule {
     }
 }
 
+impl<'a> Backward<'a> {
+    pub(crate) fn registry(&self) -> &'a GradientRegistry {
+        self.registry.downcast_ref().expect("a pass has a registry")
+    }
+}
+
 /// A table of gradient functions. Give one to a [`TapeOptions`](crate::TapeOptions) to override rules for one tape.
 ///
 /// ```

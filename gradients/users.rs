@@ -31,7 +31,7 @@ impl UsersRule {
     }
 
     fn rerun(&self, b: &Backward) -> Rerun {
-        let (function, op, attrs, registry) = (self.0.clone(), b.op, b.attrs.clone(), b.registry.clone());
+        let (function, op, attrs, registry) = (self.0.clone(), b.op, b.attrs.clone(), b.registry().clone());
         let edges = [b.inputs, b.outputs].concat();
         let upstream: Vec<_> = (0..b.output_count()).map(|index| b.try_upstream(index).cloned()).collect();
         let vectors = upstream.iter().flatten().cloned().collect();

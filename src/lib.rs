@@ -14,16 +14,16 @@ mod ops;
 
 mod state;
 
+pub mod device;
+
 #[path = "../gradients/mod.rs"]
 mod gradients;
 
 mod tape;
 
-pub mod device;
+pub mod function;
 
 mod catalog;
-
-pub mod function;
 
 mod calculus;
 

@@ -1,21 +1,19 @@
-//! What is kept for a device that compiles, and how a routine runs on it.
+//! How a routine is loaded and run on a device that compiles.
 
 use std::any::Any;
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, Mutex};
-
-use hashbrown::HashMap;
+use std::sync::Arc;
 
 use super::buffers::{Shared, any_buffer_of};
 use super::custom::{Request, kernel_dtype};
 use super::executable::AnyExecutable;
 use super::guarded::guarded;
+use super::loaded::{Loaded, OpCall};
 use super::parallel::components_of;
-use super::recent::Recent;
 use super::routine::{Routine, Source};
 use super::{Device, Operation, Program, lock, plug_in};
 use crate::eager::backend::Remote;
-use crate::eager::{Attrs, Line, Op};
+use crate::eager::{Line, Op};
 use crate::error::{Error, Result, error};
 use crate::tensor::{Spec, Tensor};
 
@@ -23,37 +21,6 @@ use crate::tensor::{Spec, Tensor};
 const TINY: usize = 16;
 /// How many times the functions of one line may be compiled before the user is told.
 const MANY_COMPILATIONS: usize = 16;
-
-/// Makes a routine of one call of an op, if a program can hold all of it. Those of its arguments that are variables
-/// have their new values as its last results.
-pub(crate) type LowerOp = fn(&Device, &OpCall, Line) -> Result<Option<Routine>>;
-
-/// All that the routine for an op depends on.
-pub(crate) struct OpCall {
-    pub(crate) op: &'static Op,
-    pub(crate) attrs: Attrs,
-    pub(crate) inputs: Vec<Spec>,
-    pub(crate) variables: Vec<usize>,
-}
-
-/// Nothing in here refers to the device, which would then never be dropped.
-#[derive(Default)]
-pub(super) struct Compiled {
-    ops: Recent<OpCall, Option<Arc<Loaded>>, 4096>,
-    executables: Recent<Program, Arc<dyn AnyExecutable>, 256>,
-    tiny_copies: Recent<(Spec, Vec<u8>), Shared, 256>,
-    compilations: Mutex<HashMap<Line, usize>>,
-}
-
-/// A routine that is ready to run on one device.
-pub(crate) struct Loaded {
-    pub(crate) routine: Routine,
-    /// `None` if there is nothing to compute.
-    executable: Option<Arc<dyn AnyExecutable>>,
-    constants: Vec<Shared>,
-    /// Whether the device had not seen the program before.
-    pub(crate) is_new: bool,
-}
 
 /// What a run of a routine came to.
 pub(crate) struct Outcome {

@@ -19,6 +19,7 @@ mod custom;
 mod dispatch;
 mod executable;
 mod guarded;
+pub(crate) mod loaded;
 mod logging;
 mod meta;
 #[cfg(feature = "mpi")]

@@ -5,10 +5,12 @@ use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use super::compiled::{Compiled, LowerOp};
 use super::custom::{Cpu, CustomDevice, Driver};
+use super::loaded::{Compiled, OpCall};
 use super::lock;
 use super::name::Name;
+use super::routine::Routine;
+use crate::eager::Line;
 use crate::error::{Result, ensure, error};
 
 /// A place where tensors live and ops run. Clones are cheap, and equal to each other.
@@ -37,6 +39,10 @@ pub(super) struct Registered {
     pub(super) compiled: Compiled,
     pub(super) driver: Box<dyn Driver>,
 }
+
+/// Makes a routine of one call of an op, if a program can hold all of it. Those of its arguments that are variables
+/// have their new values as its last results.
+pub(crate) type LowerOp = fn(&Device, &OpCall, Line) -> Result<Option<Routine>>;
 
 /// The names are kept beside the devices, so that none is dropped while the list is locked.
 type Listing = Vec<(Name, Weak<Registered>)>;

@@ -146,13 +146,13 @@ impl Function {
     pub(super) fn may_miss_sum_over_replicas(&self, arguments: &[&Tensor], variables: &[Variable]) -> bool {
         let is_parallel = |backend| Device::of_backend(backend).is_some_and(|device| device.components().is_some());
         let is_there = |tensor: &Tensor| owner(tensor).is_some_and(is_parallel);
-        let mut given = arguments.iter().copied().chain(&self.0.residents);
+        let mut given = arguments.iter().copied().chain(self.residents());
         if Modes::current().per_replica || !(Scope::current().is_some_and(is_parallel) || given.any(is_there)) {
             return false;
         }
         let watched = variables.iter().map(Variable::handle).filter(|handle| lineage(handle.header()) > 0);
         let is_source = arguments.iter().copied().chain(watched).any(|x| x.dtype().is_float() && !is_there(x))
-            || self.0.frozen.iter().any(|(captured, _)| captured.watched_epoch.load(Relaxed) > 0);
+            || self.frozen().iter().any(|(captured, _)| captured.watched_epoch.load(Relaxed) > 0);
         is_source && !Scope::is_tracing() && self.graph().nodes.iter().any(|node| node.step_of.is_some())
     }
 

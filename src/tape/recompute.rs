@@ -239,7 +239,7 @@ impl OwnGradient for Program {
         let seeded = self.outputs.iter().enumerate().filter_map(|(i, &number)| Some((number, b.try_upstream(i)?)));
         let (wanted, seeds): (Vec<_>, Vec<_>) = seeded.unzip();
 
-        let tape = GradientTape::options().watch_variables(false).overriding(b.registry).start();
+        let tape = GradientTape::options().watch_variables(false).overriding(b.registry()).start();
         tape.watch(&sources);
         let outputs = self.run(inputs, &wanted)?;
         let targets: Vec<_> = outputs.iter().zip(seeds).map(|(output, seed)| Seeded(output, seed)).collect();

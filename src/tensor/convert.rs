@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use ndarray::{Array, ArrayD, ArrayView, ArrayViewD, Axis, Dimension, IxDyn, ShapeBuilder};
 
+use super::buffer::{Address, Buffer, Release};
 use super::layout::{self, Strides};
 use super::memory::out_of_memory;
-use super::storage::{Address, Buffer, Release, Storage};
+use super::node::Storage;
 use super::{DType, Element, Spec, Tensor};
 use crate::error::{OrPanic, Result, ensure};
 

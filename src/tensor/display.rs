@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::storage::Storage;
+use super::node::Storage;
 use super::{DType, Tensor, with_element};
 
 /// Larger tensors show only the ends of each axis.

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
+use super::buffer::{Address, Buffer};
 use super::layout::{self, Strides};
-use super::storage::{Address, Buffer, Storage};
+use super::node::Storage;
 use super::{Convert, DType, Element, Spec, Tensor, with_element};
 use crate::error::{Result, error};
 use crate::kernels::contraction::{self, Source};

@@ -1,5 +1,6 @@
 //! Tensors: their types, layout and memory, and the ways in and out. Nothing here runs an op.
 
+mod buffer;
 mod compare;
 mod convert;
 mod display;
@@ -8,7 +9,6 @@ pub(crate) mod layout;
 mod memory;
 mod node;
 mod spec;
-mod storage;
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -18,12 +18,11 @@ pub(crate) use convert::read_count;
 pub(crate) use dtype::{Convert, NumberKind, with_element};
 pub use dtype::{DType, Element};
 use layout::Strides;
-pub(crate) use node::{Header, Identity, as_another_thread, thread_number};
+use node::Storage;
+pub(crate) use node::{Handle, Header, Identity, as_another_thread, thread_number};
 pub use node::{Tensor, TensorId};
 pub(crate) use spec::Shape;
 pub use spec::Spec;
-pub(crate) use storage::Handle;
-use storage::Storage;
 
 /// This process's rank, once it has joined a job of several.
 pub(crate) static TASK: OnceLock<usize> = OnceLock::new();

@@ -4,17 +4,20 @@
 //! reference, an [`Identity`], can still read the id, dtype and shape once the data is gone, so a tape copies none of
 //! them. And nodes are recycled through a list on each thread.
 
+use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Deref;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::Spec;
+use super::buffer::{Address, Buffer};
 use super::layout::Strides;
-use super::storage::Storage;
+use crate::error::Result;
 use crate::kernels::simd::prefetch;
 
 /// Tensors are counted in the low half of a word and identities in the high half.
@@ -348,5 +351,49 @@ impl SpareNodes {
 impl Drop for SpareNodes {
     fn drop(&mut self) {
         std::iter::from_fn(|| self.pop()).for_each(deallocate);
+    }
+}
+
+/// Where a tensor's elements are.
+#[derive(Clone)]
+pub(super) enum Storage {
+    /// At most one element, however often it is repeated, with no allocation of its own.
+    Inline(u64),
+    /// Shared memory, and the address in it of the element at index zero.
+    Memory(Arc<Buffer>, Address),
+    /// Nothing that a kernel can read as an array.
+    Opaque(Arc<dyn Handle>),
+    /// The memory has become an output's, or was never saved.
+    Gone,
+}
+
+impl Storage {
+    /// Whether the memory may be written, given that one tensor alone holds this storage.
+    pub(super) fn is_exclusive(&mut self) -> bool {
+        match self {
+            Self::Inline(_) => true,
+            Self::Memory(buffer, _) => Arc::get_mut(buffer).is_some_and(|it| !matches!(it, Buffer::Foreign { .. })),
+            Self::Opaque(_) | Self::Gone => false,
+        }
+    }
+}
+
+/// What stands in for the elements of a variable's handle, a traced tensor or a tensor on another device.
+pub(crate) trait Handle: Any + Send + Sync {
+    /// The values of `tensor`, which holds this handle, as a tensor in main memory.
+    #[track_caller]
+    fn fetch(&self, tensor: &Tensor) -> Result<Tensor>;
+
+    /// The full name of the device.
+    fn device(&self) -> String;
+
+    /// For a variable whose value is itself opaque, that value.
+    fn opaque_contents(&self) -> Option<Tensor> {
+        None
+    }
+
+    /// What to print in place of the values, if they should not be fetched.
+    fn summary(&self, _tensor: &Tensor) -> Option<String> {
+        None
     }
 }

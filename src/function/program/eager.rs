@@ -2,7 +2,7 @@
 
 use super::pure;
 use super::target::Target;
-use crate::device::compiled::OpCall;
+use crate::device::loaded::OpCall;
 use crate::device::routine::Routine;
 use crate::device::{CustomDevice, Device};
 use crate::eager::context::Stage;
