@@ -12,6 +12,8 @@ use super::{AttrType, Attrs, Primitive};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
 
+type CompositeCall = fn(&'static Op, Vec<Tensor>, &Attrs, Line) -> Result<Vec<Tensor>>;
+
 /// A place in the user's program.
 pub(crate) type Line = &'static std::panic::Location<'static>;
 
@@ -59,7 +61,7 @@ pub(crate) struct Composite {
     pub(crate) flow: Flow,
     /// The way to call it. Outside a trace its functions run op by op, in full view; within one it may have to keep
     /// values for its derivatives.
-    pub(crate) call: fn(&'static Op, Vec<Tensor>, &Attrs, Line) -> Result<Vec<Tensor>>,
+    pub(crate) call: CompositeCall,
     /// Its rules, in a type that tapes define.
     pub(crate) derivatives: &'static (dyn std::any::Any + Sync),
 }

@@ -14,6 +14,8 @@ use crate::device::{CustomDevice, Executable, Operation, Program, ProgramCall, l
 use crate::error::Result;
 use crate::tensor::{Spec, Tensor};
 
+type GroupAndSpec = (Vec<i64>, Spec);
+
 /// With this many times the memory that a run needs free, we trust that it is not all in small pieces.
 const AMPLE: u64 = 4;
 
@@ -22,7 +24,7 @@ pub(super) struct PjrtDevice {
     /// Its place among the client's devices.
     index: usize,
     /// The sums over groups whose first device this is, by the devices' ids and the spec.
-    sums: Mutex<HashMap<(Vec<i64>, Spec), Arc<Loaded>>>,
+    sums: Mutex<HashMap<GroupAndSpec, Arc<Loaded>>>,
 }
 
 impl PjrtDevice {

@@ -5,6 +5,8 @@ use crate::eager::Attrs;
 use crate::error::Result;
 use crate::tensor::{Spec, Tensor};
 
+type SameOp<'a> = &'a dyn Fn(Vec<Tensor>, &Attrs) -> Result<Vec<Tensor>>;
+
 /// One call of an op within [`vmap`](crate::function::vmap), for a rule given to
 /// [`Op::with_batching`](crate::Op::with_batching).
 pub struct Batch<'a> {
@@ -15,7 +17,7 @@ pub struct Batch<'a> {
     pub(crate) batched: Vec<bool>,
     pub(crate) size: usize,
     /// Calls the same op, at the same line.
-    pub(crate) call: &'a dyn Fn(Vec<Tensor>, &Attrs) -> Result<Vec<Tensor>>,
+    pub(crate) call: SameOp<'a>,
 }
 
 impl<'a> Batch<'a> {

@@ -18,6 +18,8 @@ use crate::function::tracer::Body;
 use crate::ops::indexing::TAKE_ADD;
 use crate::tensor::{DType, Tensor};
 
+type CountedStep<'a> = &'a dyn Fn(&Tensor, Vec<Tensor>) -> Result<Vec<Tensor>>;
+
 /// The crate's own tests reach the same cases with far fewer steps.
 const STEPS_IN_A_BLOCK: usize = if cfg!(test) { 3 } else { 32 };
 /// A scan keeps as many checkpoints as fit in this, within the bounds below.
@@ -142,13 +144,7 @@ impl Blocks<'_> {
         Ok(parts[&stack].clone())
     }
 
-    fn count_up(
-        &self,
-        from: &Tensor,
-        to: &Tensor,
-        state: Vec<Tensor>,
-        step: &dyn Fn(&Tensor, Vec<Tensor>) -> Result<Vec<Tensor>>,
-    ) -> Result<Vec<Tensor>> {
+    fn count_up(&self, from: &Tensor, to: &Tensor, state: Vec<Tensor>, step: CountedStep) -> Result<Vec<Tensor>> {
         let next: Body = &mut |mut state| {
             let at = state.remove(0);
             Ok([vec![&at + 1], step(&at, state)?].concat())

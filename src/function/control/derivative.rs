@@ -49,7 +49,7 @@ fn differentiate(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let results = || Result::<_>::Ok(Vec::from_iter(marked(graph.replay(arguments.clone())?, attrs.bools("outputs"))));
     if attrs.bool("forward") {
         let accumulator = ForwardAccumulator::new();
-        accumulator.watch(&sources, &vectors.to_vec());
+        accumulator.watch(&sources, vectors.to_vec());
         return accumulator.jvp(OrZeros(&results()?));
     }
     let tape = GradientTape::options().watch_variables(false).start();

@@ -72,7 +72,7 @@ pub(super) fn recalling(graph: &Graph, arguments: Vec<Tensor>, cursor: Tensor) -
         } else {
             let function =
                 Arc::new(Function::of_body(specs(&inputs), node.line, &mut |inputs| node.replay_on(inputs))?);
-            record(&REENACT, [&[cursor.clone()], &inputs[..]].concat(), &attrs!(function = function), node.line)?
+            record(&REENACT, [vec![cursor.clone()], inputs].concat(), &attrs!(function = function), node.line)?
         };
         let after = at(outputs.len());
         Ok((outputs, vec![after]))

@@ -63,7 +63,7 @@ impl Replayed<'_> {
         let replay = body(self.attrs, "body")?.replay().ok_or_else(|| error!(Internal, "the loop has no replay"))?;
         let (cursor, mut known) = (rewound(&self.outputs[self.outputs.len() - 1]), Vec::new());
         let packed = over_steps(self.sweeps, self.count, self.line, &mut |steps| {
-            let arguments = [&steps[..], &[cursor.clone()], self.inputs].concat();
+            let arguments = [&steps[..], std::slice::from_ref(&cursor), self.inputs].concat();
             let partials =
                 of(Rehearsal { graph: replay.graph(), arguments, saved: Default::default(), rerun: Rerun::All })?;
             known = known_of(&partials);

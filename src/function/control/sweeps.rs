@@ -32,7 +32,7 @@ pub(in crate::function) fn over_steps(
     }
     let closed = Closed::new(&[steps_spec()], &mut [body], line)?;
     let attrs = attrs!(body = as_body(only_scans(closed.functions[0].graph())?));
-    Node::new(sweeps, &[], attrs, line).replay_on([&[count.clone()], &closed.captured[..]].concat())
+    Node::new(sweeps, &[], attrs, line).replay_on([vec![count.clone()], closed.captured].concat())
 }
 
 fn steps(count: &Tensor) -> Result<Tensor> {

@@ -28,6 +28,8 @@ use crate::state::notes::Keeping;
 use crate::tape::{Demand, Derivatives, Pull};
 use crate::tensor::{Spec, Tensor};
 
+type OfExample<'a> = &'a dyn Fn(Rehearsal, &mut dyn Iterator<Item = Tensor>) -> Result<Vec<Partial>>;
+
 define_ops!(
     /// A `Scan` that carries nothing, and whose steps run together.
     static MAP: Op = Op::new(
@@ -190,7 +192,7 @@ fn for_each_example(
     (attrs, inputs, outputs, line): (&Attrs, &[Tensor], &[Tensor], Line),
     further: Vec<Tensor>,
     specs: &[Spec],
-    derivatives: &dyn Fn(Rehearsal, &mut dyn Iterator<Item = Tensor>) -> Result<Vec<Partial>>,
+    derivatives: OfExample,
 ) -> Result<Vec<Partial>> {
     let (graph, scanned, mut known) = (body(attrs, "body")?.graph(), form(attrs).scanned, Vec::new());
     let packed = map_tensors([&inputs[..scanned], outputs, &further].concat(), line, &mut |slices| {

@@ -14,6 +14,8 @@ use crate::tape::backward::BackwardPass;
 use crate::tape::history::Record;
 use crate::tensor::{Tensor, TensorId};
 
+type ForEachItem = fn(usize, Task) -> Vec<Result<Vec<Option<Tensor>>>>;
+
 /// One call of `par_map`.
 pub(super) struct Recorded {
     pub(super) items: Vec<Item>,
@@ -23,7 +25,7 @@ pub(super) struct Recorded {
     pub(super) registry: Arc<GradientRegistry>,
     pub(super) line: Line,
     /// How to run a task for each item.
-    pub(super) par_map: fn(usize, Task) -> Vec<Result<Vec<Option<Tensor>>>>,
+    pub(super) par_map: ForEachItem,
     /// The epochs of the tapes that recorded the call, and know only its results.
     pub(super) unaware: Mutex<Vec<u64>>,
 }
