@@ -44,7 +44,7 @@ fn a_tangent_rule_serves_every_order_with_no_gradient() -> Result<()> {
         .with_tangent(|call| Ok(vec![call.tangents()[0].as_ref().map(|t| t * call.input(0).square() * 3.0)]));
     let slope = |x: &Tensor| {
         let forward = ForwardAccumulator::new();
-        forward.watch(x, &x.ones_like());
+        forward.watch(x, x.ones_like());
         forward.jvp(&run(&CUBE, &[x])?)
     };
     let x = Tensor::new([1.0, 2.0]);
@@ -52,7 +52,7 @@ fn a_tangent_rule_serves_every_order_with_no_gradient() -> Result<()> {
         assert_eq!(got, Tensor::new([3.0, 12.0]));
     }
     let outer = ForwardAccumulator::new();
-    outer.watch(&x, &x.ones_like());
+    outer.watch(&x, x.ones_like());
     assert_eq!(outer.jvp(&slope(&x)?)?, Tensor::new([6.0, 12.0]));
     Ok(())
 }
@@ -65,7 +65,7 @@ fn a_rule_that_returns_the_wrong_shape_is_named() {
     let x = normal(0, [2, 3]);
     assert_mentions(vmap(x.clone(), |x| run(&WRONG, &[&x])).unwrap_err(), &["batching rule of Wrong", &line_at!(0)]);
     let forward = ForwardAccumulator::new();
-    forward.watch(&x, &x.ones_like());
+    forward.watch(&x, x.ones_like());
     let error = run(&WRONG, &[&x]).and_then(|y| forward.jvp(&y)).unwrap_err();
     assert_mentions(error, &["tangent of Wrong", "f64[2, 3]", "f64[]"]);
 }

@@ -61,7 +61,7 @@ fn tangents(subject: &Subject, calls: &[Vec<Tensor>]) -> Result<Named> {
     let mut seen = Named::new();
     for (call, arguments) in calls.iter().enumerate() {
         let (forward, sources) = (ForwardAccumulator::new(), floats(arguments));
-        forward.watch(&sources, &sources.iter().map(seed).collect::<Vec<_>>());
+        forward.watch(&sources, sources.iter().map(seed).collect::<Vec<_>>());
         let results = floats(&(subject.body)(arguments)?);
         seen.extend(numbered(&format!("call {call}, result"), forward.jvp(OrZeros(&results))?));
     }

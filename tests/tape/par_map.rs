@@ -119,8 +119,8 @@ fn a_result_that_its_item_also_used_is_refused_as_a_source() {
         let h = w * 2.0;
         [&h * 3.0, h]
     };
-    let nested: [&(dyn Fn(&Tensor) -> [Tensor; 2] + Sync); 3] =
-        [&pair, &|w| recompute(|| pair(w)), &|w| par_map([w, w], pair).remove(1)];
+    type Item<'a> = &'a (dyn Fn(&Tensor) -> [Tensor; 2] + Sync);
+    let nested: [Item; 3] = [&pair, &|w| recompute(|| pair(w)), &|w| par_map([w, w], pair).remove(1)];
     for item in nested {
         let tape = GradientTape::new();
         let w = watched(&tape, 1.0);

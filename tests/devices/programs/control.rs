@@ -57,7 +57,7 @@ fn a_condition_may_write_and_check() {
         let (result, activity) = same_as_eager(Tensor::new([x]), &zeros::<1>(), |x, state| {
             let goes_on = |x: &Tensor| {
                 state[0].assign_add(x.sum(..));
-                Ok((x - 2.0).recip().check_numerics("pole").map(|_| x.gt(1.0))?)
+                (x - 2.0).recip().check_numerics("pole").map(|_| x.gt(1.0))
             };
             Ok(vec![while_loop(x.clone(), goes_on, |x| x * 0.5)?])
         });

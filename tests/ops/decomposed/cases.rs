@@ -181,9 +181,7 @@ fn resizing_agrees_for_whole_factors_and_others() {
 #[test]
 fn strided_and_backward_slices_are_assigned() {
     for ranges in [(Step(.., 2), Step(.., -1)), (Step(.., -3), Step(.., 4)), (Step(.., 9), Step(.., -2))] {
-        assert_same_derivatives(&[values([5, 6])], move |x| {
-            x[0].with_slice(ranges.clone(), x[0].at(ranges.clone()).exp())
-        });
+        assert_same_derivatives(&[values([5, 6])], move |x| x[0].with_slice(ranges, x[0].at(ranges).exp()));
     }
 }
 
