@@ -153,6 +153,11 @@ impl Client {
         }
     }
 
+    /// The names of the ops that it has left to the host so far, in order.
+    pub fn host_ops(&self) -> Vec<&'static str> {
+        lock(&self.runtime.host_ops).iter().copied().collect()
+    }
+
     /// Waits until one of its tensors has been computed, without copying it.
     ///
     /// # Errors

@@ -10,7 +10,7 @@ use super::compile_options::Placement;
 use super::loaded::{Launch, Loaded};
 use super::runtime::Runtime;
 use super::stablehlo;
-use crate::device::{CustomDevice, Executable, Operation, Program, ProgramCall, lock};
+use crate::device::{CustomDevice, DeviceCall, Executable, Operation, Program, ProgramCall, lock};
 use crate::error::Result;
 use crate::tensor::{Spec, Tensor};
 
@@ -53,6 +53,11 @@ impl CustomDevice for PjrtDevice {
 
     fn copy_out(&self, buffer: &Buffer, spec: &Spec) -> Result<Tensor> {
         buffer.to_host(spec)
+    }
+
+    fn execute(&self, call: &DeviceCall<Buffer>) -> Result<Vec<Buffer>> {
+        lock(&self.runtime.host_ops).insert(call.op().name());
+        call.run_on_cpu(self)
     }
 
     fn copy_from(&self, peer: &Self, buffer: &Buffer, _: &Spec) -> Result<Option<Buffer>> {

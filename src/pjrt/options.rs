@@ -4,6 +4,10 @@ use std::env;
 use std::path::PathBuf;
 
 use super::abi::{NamedValue, Payload, with};
+use crate::error::{Result, ensure};
+
+/// Each has threads of its own.
+const MOST_CPU_DEVICES: i64 = 1024;
 
 /// The value of one of a plug-in's own options.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,6 +84,15 @@ impl Options {
     /// Keeps no executables on disk.
     pub fn no_cache(self) -> Self {
         Self { cache: None, ..self }
+    }
+
+    /// XLA's CPU plug-in does not check its one option, and ends the process over a wrong value.
+    pub(super) fn check(&self) -> Result<()> {
+        for (name, value) in self.named.iter().filter(|(name, _)| name == "cpu_device_count") {
+            let is_sound = matches!(value, OptionValue::Int(1..=MOST_CPU_DEVICES));
+            ensure!(is_sound, "`{name}` must be an integer from 1 to {MOST_CPU_DEVICES}, but is {value:?}");
+        }
+        Ok(())
     }
 
     /// The plug-in's own options, which point into `self`.

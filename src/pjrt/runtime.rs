@@ -1,5 +1,6 @@
 //! A `PJRT_Client`, which every buffer and executable keeps alive.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{env, fs};
@@ -28,6 +29,8 @@ pub(super) struct Runtime {
     pub(super) tf32: bool,
     pub(super) cache: Option<Cache>,
     pub(super) counts: Counts,
+    /// The names of the ops that it has left to the host.
+    pub(super) host_ops: Mutex<BTreeSet<&'static str>>,
     /// Held while a collective is launched, so that every device sees them in one order.
     pub(super) launching: Mutex<()>,
 }
@@ -54,6 +57,7 @@ pub(super) struct Counts {
 
 impl Runtime {
     pub(super) fn new(plugin: &Plugin, options: &Options) -> Result<Self> {
+        options.check()?;
         let (api, named) = (plugin.api, options.named_values());
         // SAFETY: the options outlive the call.
         let created =
@@ -70,6 +74,7 @@ impl Runtime {
             tf32: options.tf32,
             cache: None,
             counts: Counts::default(),
+            host_ops: Mutex::default(),
             launching: Mutex::default(),
         };
         let version = runtime.describe()?;
