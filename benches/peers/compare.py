@@ -162,6 +162,8 @@ def main() -> None:
     parser.add_argument("--peers-target", type=Path, default=ROOT / "target" / "peers", help="for candle and burn")
     parser.add_argument("--write", metavar="CPU", help=f"update {PAGE.name} and its chart, naming this processor")
     args = parser.parse_args()
+    # gradtape looks for its plug-in among the packages of `python3`, which should be this one.
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     results = Results({}, [engine for engine in ENGINES if engine in args.engines], args.workloads)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -9,10 +9,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 
 use flate2::read::MultiGzDecoder;
+use gradtape::Result;
 use gradtape::device::Device;
 use gradtape::function::Function;
 use gradtape::prelude::*;
-use gradtape::Result;
 use rayon::prelude::*;
 
 use crate::arguments::Arguments;

@@ -16,5 +16,6 @@ fn the_training_steps_compile_for_an_h100() {
         let [program] = &programs[..] else { panic!("{name} is {} programs", programs.len()) };
         let executable = plugin.compile_for("cuda", &h100, program).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert!(executable.windows(5).any(|bytes| bytes == b"sm_90"), "{name} has no code for an H100");
+        println!("{name} compiles for an H100, to {} bytes", executable.len());
     }
 }

@@ -11,7 +11,7 @@ use crate::{options, start};
 #[test]
 fn the_text_has_the_options_and_none_of_the_users_words() {
     let (x, w) = (Tensor::ones([2, 2], DType::F32), Variable::new(Tensor::ones([2, 2], DType::F32)));
-    let step = function(|[x]| Ok(w.assign(x.matmul(&w).check_numerics("\"}) secret")?)));
+    let step = function(|[x]| x.matmul(&w).check_numerics("\"}) secret").map(|product| w.assign(product)));
     let programs = step.trace([&x]).unwrap().programs(&[x.spec().clone()]).unwrap();
     let [exact, quick] = [false, true].map(|tf32| pjrt::stablehlo(&programs[0], &Options::new().tf32(tf32)).unwrap());
     assert!(
