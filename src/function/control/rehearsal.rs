@@ -43,7 +43,8 @@ pub(in crate::function) fn as_body(graph: Graph) -> Arc<Function> {
 /// Which pure nodes run again, in place of their values being kept.
 #[derive(Clone, Copy)]
 pub(in crate::function) enum Rerun {
-    /// Views, and whatever depends on none of the first `varying` parameters: a loop would keep a copy for each step.
+    /// Views, what follows a move to another device, and whatever depends on none of the first `varying` parameters:
+    /// a loop would keep a copy for each step.
     Cheap {
         varying: usize,
     },
@@ -116,10 +117,13 @@ impl Rehearsal<'_> {
             Rerun::Pure | Rerun::All => Vec::new(),
         };
         let varies = self.graph.spread(&varying, &|node, any| any || !node.is_pure());
+        // A saved symbol does not know its device, which a rule needs in order to put constants beside it.
+        let has_moved = self.graph.spread(&[], &|node, any| any || node.op.facts.crossing.is_some());
         self.graph.replay_with(arguments, &mut |node, inputs| {
             let is_fixed = || node.outputs().all(|value| !varies[value.index()]);
+            let is_away = || node.outputs().any(|value| has_moved[value.index()]);
             let reruns = match self.rerun {
-                Rerun::Cheap { .. } => node.is_pure() && (node.op.facts.view.is_the_rule() || is_fixed()),
+                Rerun::Cheap { .. } => node.is_pure() && (node.op.facts.view.is_the_rule() || is_fixed() || is_away()),
                 Rerun::Pure => node.is_pure(),
                 Rerun::All => true,
             };
