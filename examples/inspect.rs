@@ -1,4 +1,4 @@
-//! Prints a line for each tensor in safetensors, `.npy`, `.npz` or a TensorFlow checkpoint.
+//! Prints a line for each tensor in safetensors, `.npy`, `.npz`, a file of `torch.save` or a TensorFlow checkpoint.
 //!
 //! ```text
 //! $ cargo run --release --example inspect -- weights.npz
@@ -16,7 +16,7 @@ use gradtape::{DType, Result, Tensor};
 /// Lists the tensors in a file, with their sums and their counts of NaNs and infinities.
 #[derive(Parser)]
 struct Args {
-    /// A safetensors file or index, .npy, .npz, a TensorFlow checkpoint's prefix or index, or a folder with one.
+    /// A safetensors file or index, .npy, .npz, .pt, a TensorFlow checkpoint's prefix or index, or a folder with one.
     path: PathBuf,
 }
 
@@ -26,7 +26,7 @@ fn main() -> ExitCode {
         eprintln!("{error:?}");
         status = ExitCode::FAILURE;
     };
-    let file = TensorFile::open(Args::parse().path).map_err(&mut report);
+    let file = TensorFile::open(Args::parse().path).map(|file| file.widen_integers(true)).map_err(&mut report);
     // One damaged tensor does not hide the others.
     for entry in file.iter().flat_map(TensorFile::entries) {
         let summary: Result<_> =

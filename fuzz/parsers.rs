@@ -8,7 +8,7 @@ use gradtape::data::read_idx;
 use gradtape::function::Function;
 use gradtape::io::fs::{self, FileSystem, MemoryFileSystem};
 use gradtape::io::{Metadata, TensorFile, write_safetensors};
-use gradtape::{Code, Tensor};
+use gradtape::{Code, DType, Tensor};
 
 const SEPARATOR: &[u8] = b"@@@@";
 
@@ -47,9 +47,10 @@ fn load_function(graph: Vec<u8>) {
 fn read_tensors(first: &str) {
     match TensorFile::open(format!("fuzz://{first}")) {
         Ok(file) => {
-            for entry in file.entries() {
+            for entry in file.widen_integers(true).entries() {
                 match entry.read() {
                     Ok(tensor) => assert_eq!((tensor.shape(), Some(tensor.dtype())), (entry.shape(), entry.dtype())),
+                    Err(error) if error.code() == Code::OutOfRange => assert_eq!(entry.dtype(), Some(DType::I64)),
                     Err(error) if entry.dtype().is_some() => assert_eq!(error.code(), Code::DataLoss, "{error}"),
                     Err(error) => assert_eq!(error.code(), Code::Unimplemented, "{error}"),
                 }

@@ -39,8 +39,8 @@ pub(super) fn check_size(shape: &[usize], dtype: DType, len: u64) -> Result<()> 
     let due = (element_count(shape)? * dtype.size()) as u64;
     match len {
         _ if len == due => Ok(()),
-        _ if len < due => Err(corrupt(format!("truncated: {dtype} {shape:?} takes {due} bytes, but has {len}"))),
-        _ => Err(corrupt(format!("{dtype} {shape:?} takes {due} bytes, but has {len}"))),
+        _ if len < due => Err(corrupt(format!("truncated: its shape, {shape:?}, takes {due} bytes, but has {len}"))),
+        _ => Err(corrupt(format!("its shape, {shape:?}, takes {due} bytes, but has {len}"))),
     }
 }
 

@@ -1,7 +1,7 @@
 //! From the path that a user gives to the file that it means, and that file's format.
 
 use super::fs::{Location, Source};
-use super::{corrupt, numpy, safetensors, tensorflow};
+use super::{corrupt, numpy, safetensors, tensorflow, torch, zip};
 use crate::error::error;
 use crate::{Code, Error, Result};
 
@@ -9,7 +9,9 @@ pub(super) enum Format {
     Safetensors,
     ShardIndex,
     Npy,
-    Npz,
+    /// NumPy's or PyTorch's.
+    Zip,
+    TorchStream,
     TensorFlow,
 }
 
@@ -17,18 +19,22 @@ const EXTENSIONS: [(&str, Format); 5] = [
     (".safetensors", Format::Safetensors),
     (".json", Format::ShardIndex),
     (".npy", Format::Npy),
-    (".npz", Format::Npz),
+    (".npz", Format::Zip),
     (".index", Format::TensorFlow),
 ];
 
-/// What a folder is searched for.
-const FOLDER_SUFFIXES: [&str; 5] = [safetensors::INDEX_SUFFIX, ".safetensors", ".index", ".npz", ".npy"];
+/// What a folder is searched for, in turn. A published model often comes in several formats, or with its optimizer.
+const FOLDER_SUFFIXES: [&[&str]; 3] = [
+    &[safetensors::INDEX_SUFFIX, ".safetensors", ".index", ".npz", ".npy"],
+    &["pytorch_model.bin", "pytorch_model.bin.index.json"],
+    &[".pt", ".pth", ".ckpt"],
+];
 
 /// Files that are often taken for tensors that we can read: how they start, and what to do.
 const LOOKALIKES: [(&[u8], &str); 3] = [
     (b"version https://git-lfs", "this is a Git LFS pointer; fetch the file itself with `git lfs pull`"),
     (b"\x89HDF", "this is an HDF5 file; save the model with `tf.train.Checkpoint` or `model.export`"),
-    (b"\x80\x02\x8a\x0a", "this is a PyTorch pickle; save it with `safetensors.torch.save_file`"),
+    (b"././@PaxHeader", "if this is a file from before PyTorch 0.2, load it there and save it again"),
 ];
 
 /// Opens the file that `path` stands for: itself, the index of a checkpoint or of shards, or the tensors in a folder.
@@ -40,7 +46,10 @@ pub(super) fn resolve(path: &Location) -> Result<Source> {
     };
     let as_prefix = |error| Source::open(&path.with_suffix(".index")).map_err(|_| error);
     let as_sharded = |error: Error| match error.code() {
-        Code::NotFound => Source::open(&safetensors::index_of(path)).map_err(|_| error),
+        Code::NotFound => {
+            let indexes = [safetensors::index_of(path), path.with_suffix(".index.json")];
+            indexes.iter().find_map(|index| Source::open(index).ok()).ok_or(error)
+        }
         _ => Err(error),
     };
     meant().and_then(|file| Source::open(&file)).or_else(as_prefix).or_else(as_sharded)
@@ -54,10 +63,16 @@ fn in_folder(folder: &Location, names: &[String]) -> Result<Location> {
     let visible = || names.iter().filter(|name| !name.starts_with('.'));
     let has_index = visible().any(|name| name.ends_with(safetensors::INDEX_SUFFIX));
     let is_shard = |name: &str| has_index && name.contains("-of-") && name.ends_with(".safetensors");
-    let holds_tensors = |name: &&String| FOLDER_SUFFIXES.iter().any(|suffix| name.ends_with(suffix)) && !is_shard(name);
-    match visible().filter(holds_tensors).collect::<Vec<_>>()[..] {
+    let ending_in = |suffixes: &[&str]| -> Vec<_> {
+        visible().filter(|name| suffixes.iter().any(|suffix| name.ends_with(suffix)) && !is_shard(name)).collect()
+    };
+    match FOLDER_SUFFIXES.into_iter().map(ending_in).find(|found| !found.is_empty()).unwrap_or_default()[..] {
         [name] => Ok(folder.child(name)),
-        [] => Err(folder.blame(error!(NotFound, "the folder has no file that ends in one of {FOLDER_SUFFIXES:?}"))),
+        [] => Err(folder.blame(error!(
+            NotFound,
+            "the folder has no file that ends in one of {:?}",
+            FOLDER_SUFFIXES.concat()
+        ))),
         ref several => Err(folder.blame(error!(InvalidArgument, "name one of the folder's files: {several:?}"))),
     }
 }
@@ -70,8 +85,10 @@ pub(super) fn format_of(source: &Source) -> Result<Format> {
         Err(corrupt("the file is empty"))
     } else if head.starts_with(numpy::NPY_MAGIC) {
         Ok(Format::Npy)
-    } else if numpy::ZIP_MAGICS.iter().any(|magic| head.starts_with(magic)) {
-        Ok(Format::Npz)
+    } else if zip::MAGICS.iter().any(|magic| head.starts_with(magic)) {
+        Ok(Format::Zip)
+    } else if torch::is_stream(&head) {
+        Ok(Format::TorchStream)
     } else if head.get(4..9) == Some(b"\0\0\0\0{") {
         Ok(Format::Safetensors)
     } else if tensorflow::is_table(source)? {
@@ -80,7 +97,8 @@ pub(super) fn format_of(source: &Source) -> Result<Format> {
         Err(corrupt(*advice))
     } else {
         let by_name = EXTENSIONS.into_iter().find(|(extension, _)| name.ends_with(extension));
-        let unknown = || corrupt("not safetensors, .npy, .npz or a TensorFlow checkpoint, or its start is damaged");
+        let unknown =
+            || corrupt("not safetensors, .npy, .npz, or a file of PyTorch or TensorFlow, or its start is damaged");
         by_name.map(|(_, format)| format).ok_or_else(unknown)
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::bytes::{about_tensor, element_count};
 use super::fs::Location;
+use super::widen::Integer;
 use crate::error::error;
 use crate::{DType, Result, Tensor};
 
@@ -14,7 +15,7 @@ type Loader = Box<dyn Fn(&[usize], DType) -> Result<Tensor> + Send + Sync>;
 
 /// The name, shape and dtype of a tensor in a [`TensorFile`](super::TensorFile).
 ///
-/// It prints as `dense/kernel f32 [3, 4]`, with any control character escaped.
+/// It prints as `dense/kernel f32 [3, 4]`, with the dtype that is stored, and with any control character escaped.
 pub struct Entry {
     name: String,
     shape: Vec<usize>,
@@ -23,12 +24,13 @@ pub struct Entry {
     load: Loader,
     /// Whether it is the format's own record rather than the user's data.
     pub(super) is_note: bool,
+    pub(super) widens: bool,
 }
 
 impl Entry {
     pub(super) fn new(file: &Location, name: &str, shape: Vec<usize>, dtype: StoredType, load: Loader) -> Result<Self> {
         element_count(&shape)?;
-        Ok(Self { name: name.to_owned(), shape, dtype, file: file.clone(), load, is_note: false })
+        Ok(Self { name: name.to_owned(), shape, dtype, file: file.clone(), load, is_note: false, widens: false })
     }
 
     /// The name under which the tensor is stored.
@@ -41,9 +43,20 @@ impl Entry {
         &self.shape
     }
 
-    /// The tensor's dtype, or `None` for one that gradtape lacks, such as a string.
+    /// The dtype that the tensor is read in, or `None` for one that gradtape lacks, such as a string.
     pub fn dtype(&self) -> Option<DType> {
-        self.dtype.as_ref().ok().copied()
+        self.dtype.as_ref().ok().copied().or(self.integer().filter(|_| self.widens).map(Integer::widened))
+    }
+
+    /// What it is stored as, if that is an integer that we lack.
+    fn integer(&self) -> Option<Integer> {
+        Integer::named(self.dtype.as_ref().err()?)
+    }
+
+    /// What to add when its dtype is refused.
+    pub(super) fn cure(&self) -> String {
+        let cure = |it: Integer| format!("; to read it as {}, set `TensorFile::widen_integers`", it.widened());
+        self.integer().map(cure).unwrap_or_default()
     }
 
     pub(super) fn dtype_name(&self) -> String {
@@ -55,9 +68,10 @@ impl Entry {
     /// # Errors
     /// [`Code::DataLoss`](crate::Code::DataLoss) if its data is damaged or gone, and [`Code::Unimplemented`](crate::Code::Unimplemented) for a dtype that gradtape lacks.
     pub fn read(&self) -> Result<Tensor> {
-        let tensor = match &self.dtype {
-            Ok(dtype) => (self.load)(&self.shape, *dtype),
-            Err(lacking) => Err(error!(Unimplemented, "gradtape has no dtype for {lacking:?}")),
+        let tensor = match (&self.dtype, self.integer().filter(|_| self.widens)) {
+            (Ok(dtype), _) => (self.load)(&self.shape, *dtype),
+            (_, Some(integer)) => (self.load)(&self.shape, integer.carrier()).and_then(|bits| integer.widen(&bits)),
+            (Err(lacking), None) => Err(error!(Unimplemented, "gradtape has no dtype for {lacking:?}{}", self.cure())),
         };
         tensor.map_err(|error| self.file.blame(about_tensor(&self.name, error)))
     }

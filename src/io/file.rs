@@ -6,14 +6,17 @@ use std::sync::Arc;
 
 use super::detect::{Format, format_of, resolve};
 use super::fs::{Location, Source};
-use super::{Entry, corrupt, numpy, safetensors, tensorflow};
+use super::{Entry, corrupt, numpy, safetensors, tensorflow, torch, zip};
 use crate::error::error;
 use crate::{Code, Result, Tensor};
 
-/// The text that a safetensors file holds beside its tensors.
+/// The text that a safetensors file holds beside its tensors, or the strings in a file of `torch.save`.
 pub type Metadata = BTreeMap<String, String>;
 
-/// Named tensors in safetensors (sharded or not), `.npy`, `.npz` or a TensorFlow checkpoint.
+/// Named tensors in safetensors (sharded or not), `.npy`, `.npz`, a file of `torch.save` or a TensorFlow checkpoint.
+///
+/// In a file of `torch.save`, nested dictionaries and lists give names such as `optimizer.state.0.exp_avg`, and numbers
+/// are scalars. No code in it is run.
 ///
 /// Opening reads only the headers; each tensor is read when it is asked for.
 ///
@@ -42,6 +45,7 @@ impl TensorFile {
     ///
     /// # Errors
     /// [`Code::NotFound`] if there is nothing to open, and [`Code::DataLoss`] if a header is truncated or corrupt.
+    /// [`Code::Unimplemented`] for a pickled class.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let source = Arc::new(resolve(&Location::new(path.as_ref())?)?);
         Self::list(&source).map_err(|error| source.location().blame(error))
@@ -49,17 +53,22 @@ impl TensorFile {
 
     fn list(source: &Arc<Source>) -> Result<Self> {
         let (mut entries, metadata) = match format_of(source)? {
-            Format::Safetensors => safetensors::list(source)?,
-            Format::ShardIndex => safetensors::list_shards(source)?,
-            Format::Npy => (vec![numpy::list_npy(source)?], Metadata::new()),
-            Format::Npz => (numpy::list_npz(source)?, Metadata::new()),
-            Format::TensorFlow => (tensorflow::list(source)?, Metadata::new()),
+            Format::ShardIndex => safetensors::list_shards(source, list_shard)?,
+            format => list_one(source, format)?,
         };
         entries.sort_by(|a, b| a.name().cmp(b.name()));
         if let Some(pair) = entries.windows(2).find(|pair| pair[0].name() == pair[1].name()) {
             return Err(corrupt(format!("two tensors are named {:?}", pair[0].name())));
         }
         Ok(Self { location: source.location().clone(), entries, metadata })
+    }
+
+    /// Whether to read the integers that gradtape lacks in a wider dtype: int8, int16 and uint16 as i32, and uint32 and
+    /// uint64 as i64. Values are kept exactly, and a uint64 that does not fit is [`Code::OutOfRange`].
+    #[must_use]
+    pub fn widen_integers(mut self, widen: bool) -> Self {
+        self.entries.iter_mut().for_each(|entry| entry.widens = widen);
+        self
     }
 
     /// Every tensor, sorted by name. The one array of `x.npy` is named `x`.
@@ -72,7 +81,7 @@ impl TensorFile {
         self.entries.binary_search_by(|entry| entry.name().cmp(name)).ok().map(|index| &self.entries[index])
     }
 
-    /// The metadata of a safetensors file. The other formats have none.
+    /// The metadata of a safetensors file, or the strings in a file of `torch.save`. The other formats have none.
     pub fn metadata(&self) -> &Metadata {
         &self.metadata
     }
@@ -97,6 +106,28 @@ impl TensorFile {
     pub fn read_all(&self) -> Result<BTreeMap<String, Tensor>> {
         let readable = self.entries.iter().filter(|entry| entry.dtype().is_some());
         readable.map(|entry| Ok((entry.name().to_owned(), entry.read()?))).collect()
+    }
+}
+
+fn list_shard(source: &Arc<Source>) -> Result<(Vec<Entry>, Metadata)> {
+    list_one(source, format_of(source)?)
+}
+
+fn list_one(source: &Arc<Source>, format: Format) -> Result<(Vec<Entry>, Metadata)> {
+    let plain = |entries| (entries, Metadata::new());
+    match format {
+        Format::Safetensors => safetensors::list(source),
+        Format::ShardIndex => Err(corrupt("a shard cannot be an index itself")),
+        Format::Npy => numpy::list_npy(source).map(|entry| plain(vec![entry])),
+        Format::TensorFlow => tensorflow::list(source).map(plain),
+        Format::TorchStream => torch::list_stream(source),
+        Format::Zip => {
+            let members = zip::list(source)?;
+            match torch::folder_in(&members) {
+                Some(folder) => torch::list_archive(source, &members, folder),
+                None => numpy::list_npz(source.location(), &members).map(plain),
+            }
+        }
     }
 }
 

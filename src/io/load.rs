@@ -227,7 +227,7 @@ impl Plan {
             return refuse("given twice", format!(" is also given by {earlier}"));
         }
         if let Some(entry) = stored.unreadable() {
-            return refuse("of a dtype that gradtape lacks", format!(" is {}", entry.dtype_name()));
+            return refuse("of a dtype that gradtape lacks", format!(" is {}{}", entry.dtype_name(), entry.cure()));
         }
         let mut tensor = stored.read()?;
         if let Some(transform) = &options.transform {

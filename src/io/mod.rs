@@ -2,7 +2,7 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | read safetensors, `.npy`, `.npz` or a TensorFlow checkpoint | [`TensorFile`] |
+//! | read safetensors, `.npy`, `.npz`, a file of `torch.save` or a TensorFlow checkpoint | [`TensorFile`] |
 //! | load weights into a model | [`TensorFile::load_into`], [`load_tensors`] |
 //! | write tensors | [`write_safetensors`], [`write_sharded_safetensors`], [`write_npy`], [`write_npz`] |
 //! | log to TensorBoard | [`EventWriter`] |
@@ -24,6 +24,9 @@ mod numpy;
 mod safetensors;
 mod tensorboard;
 mod tensorflow;
+mod torch;
+mod widen;
+mod zip;
 
 #[cfg(feature = "train")]
 pub use cast::cast_in_range;

@@ -93,7 +93,7 @@ pub extern "C" fn gradient(x: &Tensor, w: &Tensor) -> Option<Box<Tensor>> {
 /// Reads one tensor of a file.
 #[unsafe(no_mangle)]
 pub extern "C" fn read_tensor(path: Text, name: Text) -> Option<Box<Tensor>> {
-    note(TensorFile::open(path.get()).and_then(|file| file.read(name.get()))).map(Box::new)
+    note(TensorFile::open(path.get()).and_then(|file| file.widen_integers(true).read(name.get()))).map(Box::new)
 }
 
 /// Writes `count` named tensors in the format that `kind` names.

@@ -5,6 +5,7 @@ Usage: make_fixtures.py NEW_FOLDER
 Outside the model, element i of a tensor, in row-major order, is (i + 1) % 251, or i % 3 == 0 for booleans.
 """
 
+import argparse
 import os
 import sys
 from pathlib import Path
@@ -59,6 +60,30 @@ def make_safetensors():
     safetensors.torch.save_file(tensors | lacking, "torch.safetensors", metadata={"note": 'a "quoted" é'})
     os.mkdir("sharded")
     huggingface_hub.save_torch_state_dict(tensors, "sharded", max_shard_size=80)
+
+
+def make_torch() -> None:
+    os.makedirs("torch/sharded")
+    plain = {name: torch.tensor(array.astype("float64")) for name, array in samples().items()}
+    plain = {name: t.to(getattr(torch, DTYPES.get(name, "float32"))) for name, t in plain.items()}
+    cube = torch.tensor(ramp((2, 3, 4)))
+    views = {"whole": torch.nn.Parameter(cube), "turned": cube.permute(2, 0, 1), "cut": cube[1, ::2, 1:]}
+    checkpoint = {
+        "model": plain,
+        "views": views | {"repeated": cube[0, 0].expand(2, 4)},
+        "epoch": 3,
+        "groups": [{"lr": 0.5, "betas": (0.25, -(2**40)), "amsgrad": True, "foreach": None}],
+        "best": np.float32(1.5),
+        "counts": np.asfortranarray(ramp((2, 3), "uint32")),
+        "name": "modèle",
+        "narrow": torch.tensor([-3, 300], dtype=torch.int16),
+    }
+    torch.save(checkpoint, "torch/checkpoint.pt")
+    torch.save(checkpoint, "torch/protocol4.pt", pickle_protocol=4)
+    torch.save(checkpoint, "torch/stream.pt", _use_new_zipfile_serialization=False)
+    torch.save(cube, "torch/alone.pt")
+    torch.save({"arguments": argparse.Namespace(rate=1)}, "torch/class.pt")
+    huggingface_hub.save_torch_state_dict(plain, "torch/sharded", max_shard_size=100, safe_serialization=False)
 
 
 def save_slices(prefix, name, whole, boxes):
@@ -120,5 +145,6 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     make_numpy()
     make_safetensors()
+    make_torch()
     make_tensorflow()
     make_keras()

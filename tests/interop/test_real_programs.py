@@ -164,12 +164,11 @@ def test_inspect(tmp_path):
 
 
 def test_inspect_explains_files_that_it_cannot_read(tmp_path):
-    torch.save({"w": torch.ones(2)}, tmp_path / "zip.pt")
-    torch.save({"w": torch.ones(2)}, tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "whole.pt")
     keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]).save(tmp_path / "model.keras")
     np.save(tmp_path / "cut.npy", np.ones(9))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "cut.npy").read_bytes()[:-1])
-    advice = {"zip.pt": "save_file", "old.pt": "save_file", "model.keras": "Checkpoint", "cut.npy": "truncated"}
+    advice = {"whole.pt": "state_dict", "model.keras": "Checkpoint", "cut.npy": "truncated"}
     for name, reason in advice.items():
         result = run("inspect", tmp_path / name)
         assert result.returncode == 1 and name in result.stderr and reason in result.stderr

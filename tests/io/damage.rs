@@ -69,6 +69,14 @@ fn damaged_safetensors() {
 }
 
 #[test]
+fn damaged_torch_files() {
+    for name in ["checkpoint.pt", "alone.pt"] {
+        put(format!("mem://damage/{name}/x.pt"), &fs::read(fixture("torch").join(name)).unwrap());
+        survives_damage(&format!("mem://damage/{name}"), true);
+    }
+}
+
+#[test]
 fn damaged_checkpoints() {
     for name in ["sliced", "max_shard_size", "keras/checkpoint"] {
         survives_damage(&copy_of(name), true);

@@ -11,6 +11,7 @@ mod load;
 mod mock;
 mod mounts;
 mod tensorboard;
+mod torch;
 mod writing;
 
 use std::collections::BTreeMap;

@@ -8,6 +8,7 @@ use crate::io::bytes::{Endian, check_limit, check_rank, check_size};
 use crate::io::corrupt;
 use crate::io::entry::StoredType;
 use crate::io::fs::read_error;
+use crate::io::widen::carrier;
 use crate::{DType, Result, Tensor};
 
 pub(in crate::io) const NPY_MAGIC: &[u8] = b"\x93NUMPY";
@@ -64,7 +65,7 @@ impl Header {
         let header = Self::parse(&text, len).ok_or_else(|| {
             corrupt(format!("malformed header: {}", text[..text.len().min(200)].trim_ascii().escape_ascii()))
         })?;
-        if let Ok(dtype) = header.dtype {
+        if let Some(dtype) = carrier(&header.dtype) {
             check_size(&header.shape, dtype, data_len)?;
         }
         Ok(header)
@@ -113,7 +114,7 @@ impl Header {
 }
 
 /// Parses a dtype such as `<f4`: byte order, kind, size. Libraries add kinds, which are listed as they are written.
-fn parse_descr(descr: &str) -> Option<(StoredType, Endian)> {
+pub(in crate::io) fn parse_descr(descr: &str) -> Option<(StoredType, Endian)> {
     let (endian, code) = match descr.split_at_checked(1)? {
         ("<", code) => (Endian::Little, code),
         (">", code) => (Endian::Big, code),

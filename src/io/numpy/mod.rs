@@ -5,8 +5,8 @@ mod literal;
 mod npy;
 mod npz;
 
-pub(super) use header::NPY_MAGIC;
+pub(super) use header::{NPY_MAGIC, parse_descr};
 pub(super) use npy::list_npy;
 pub use npy::{read_npy, write_npy};
-pub(super) use npz::{ZIP_MAGICS, list_npz};
+pub(super) use npz::list_npz;
 pub use npz::{write_npz, write_npz_compressed};

@@ -10,6 +10,7 @@ use super::{CHECKSUM_KEY, DTYPES, METADATA_KEY, checksum_seed};
 use crate::io::bytes::{Endian, MAX_HEADER_BYTES, about_tensor, check_limit, check_size, read_tensor, verify_checksum};
 use crate::io::file::open_shard;
 use crate::io::fs::Source;
+use crate::io::widen::carrier;
 use crate::io::{Entry, Metadata, corrupt};
 use crate::{DType, Result};
 
@@ -67,7 +68,7 @@ fn describe(source: &Arc<Source>, data_start: u64, name: &str, value: &Value) ->
 
     let offset = data_start.saturating_add(from);
     source.check_range(offset, to - from)?;
-    if let Ok(dtype) = dtype {
+    if let Some(dtype) = carrier(&dtype) {
         check_size(&shape, dtype, to - from)?;
     }
     let file = source.clone();
@@ -88,11 +89,13 @@ pub(super) fn shard_names(index: &Source) -> Result<BTreeSet<String>> {
     Ok(shards.filter_map(Value::as_str).map(str::to_owned).collect())
 }
 
+type ListShard = fn(&Arc<Source>) -> Result<(Vec<Entry>, Metadata)>;
+
 /// Lists the shards of an index as one file. The index decides which shard a name is read from.
-pub(in crate::io) fn list_shards(index: &Source) -> Result<(Vec<Entry>, Metadata)> {
+pub(in crate::io) fn list_shards(index: &Source, list_shard: ListShard) -> Result<(Vec<Entry>, Metadata)> {
     let object = read_object(index, 0, index.len(), "the index")?;
     let weight_map = object.get("weight_map").and_then(Value::as_object);
-    let weight_map = weight_map.ok_or_else(|| corrupt("not an index of safetensors: it has no \"weight_map\""))?;
+    let weight_map = weight_map.ok_or_else(|| corrupt("not an index of shards: it has no \"weight_map\""))?;
     // Keyed by path, so that one shard cannot be listed again and again under many spellings.
     let mut names_by_shard: BTreeMap<&Path, Vec<&str>> = BTreeMap::new();
     for (name, shard) in weight_map {
@@ -108,7 +111,7 @@ pub(in crate::io) fn list_shards(index: &Source) -> Result<(Vec<Entry>, Metadata
     for (path, names) in names_by_shard {
         let shard = index.location().sibling(&path.to_string_lossy());
         let source = open_shard(&shard).map_err(|error| about_tensor(names[0], error))?;
-        let (listed, shard_metadata) = list(&Arc::new(source)).map_err(|error| shard.blame(error))?;
+        let (listed, shard_metadata) = list_shard(&Arc::new(source)).map_err(|error| shard.blame(error))?;
         let mut listed: BTreeMap<_, _> = listed.into_iter().map(|entry| (entry.name().to_owned(), entry)).collect();
         for name in names {
             let absent = || about_tensor(name, corrupt(format!("it is not in its shard, {shard}")));

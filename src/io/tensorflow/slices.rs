@@ -7,6 +7,7 @@ use super::bundle::Bundle;
 use super::proto::{Extent, Record, Slice};
 use crate::io::bytes::{check_size, read_tensor};
 use crate::io::corrupt;
+use crate::io::widen::carrier;
 use crate::{DType, Result, Tensor};
 
 struct Part {
@@ -66,7 +67,7 @@ fn find_part(bundle: &Bundle, name: &[u8], slice: &Slice, shape: &[usize], dtype
     let record =
         bundle.record(&key(name, slice)).ok_or_else(|| corrupt(format!("its slice {ranges:?} is missing")))??;
     let sizes: Vec<_> = ranges.iter().map(Range::len).collect();
-    if record.dtype() != Ok(dtype) || record.sizes()? != sizes {
+    if carrier(&record.dtype()) != Some(dtype) || record.sizes()? != sizes {
         return Err(corrupt(format!("its slice {ranges:?} is stored with another shape or dtype")));
     }
     check_size(&sizes, dtype, record.size)?;
