@@ -2,6 +2,7 @@
 
 mod dropout;
 mod module;
+mod module_macro;
 pub(crate) mod notes;
 pub(crate) mod rng;
 mod rollback;

@@ -1,5 +1,10 @@
 //! Named trees of variables.
 
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
+use std::rc::Rc;
+use std::sync::Arc;
+
 use hashbrown::HashSet;
 
 use super::Variable;
@@ -46,7 +51,8 @@ pub(crate) fn name_matches(pattern: &str, name: &str) -> bool {
         .is_some()
 }
 
-/// What a field of a [`Module`] can be: a variable, a module, or an `Option`, `Vec` or array of them.
+/// What a field of a [`Module`] can be: a variable, a module, or an `Option`, `Vec`, array, tuple, map, `Arc` or `Rc`
+/// of them. A map's keys become names, and are visited in the order of those.
 pub trait State {
     /// Calls `visitor` with each variable in the field `name` of the module at `prefix`.
     fn visit_as(&self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &Variable));
@@ -108,6 +114,66 @@ macro_rules! sequences {
 
 sequences!([] Vec<S>, [const N: usize] [S; N]);
 
+macro_rules! tuples {
+    ($(($($index:tt $part:ident),+))+) => {$(
+        impl<$($part: State),+> State for ($($part,)+) {
+            fn visit_as(&self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &Variable)) {
+                $(self.$index.visit_as(&joined(prefix, name), stringify!($index), visitor);)+
+            }
+
+            fn visit_mut_as(&mut self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &mut Variable)) {
+                $(self.$index.visit_mut_as(&joined(prefix, name), stringify!($index), visitor);)+
+            }
+        }
+    )+};
+}
+
+tuples! {
+    (0 A) (0 A, 1 B) (0 A, 1 B, 2 C) (0 A, 1 B, 2 C, 3 D) (0 A, 1 B, 2 C, 3 D, 4 E) (0 A, 1 B, 2 C, 3 D, 4 E, 5 F)
+}
+
+/// A hash map's own order differs from run to run, and sums over its variables would too.
+fn by_name<K: Display, S>(entries: impl Iterator<Item = (K, S)>) -> Vec<(String, S)> {
+    let mut named: Vec<_> = entries.map(|(key, state)| (key.to_string(), state)).collect();
+    named.sort_by(|a, b| a.0.cmp(&b.0));
+    named
+}
+
+macro_rules! maps {
+    ($([$($generics:tt)*] $type:ty),+) => {$(
+        impl<K: Display, S: State, $($generics)*> State for $type {
+            fn visit_as(&self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &Variable)) {
+                let prefix = joined(prefix, name);
+                by_name(self.iter()).into_iter().for_each(|(key, state)| state.visit_as(&prefix, &key, visitor));
+            }
+
+            fn visit_mut_as(&mut self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &mut Variable)) {
+                let prefix = joined(prefix, name);
+                by_name(self.iter_mut()).into_iter().for_each(|(key, state)| state.visit_mut_as(&prefix, &key, visitor));
+            }
+        }
+    )+};
+}
+
+maps!([] BTreeMap<K, S>, [H] HashMap<K, S, H>);
+
+macro_rules! shared {
+    ($($pointer:ident),+) => {$(
+        /// To put other variables in it, as `deep_copy` does, takes a clone, so its other owners keep theirs.
+        impl<S: State + Clone> State for $pointer<S> {
+            fn visit_as(&self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &Variable)) {
+                (**self).visit_as(prefix, name, visitor);
+            }
+
+            fn visit_mut_as(&mut self, prefix: &str, name: &str, visitor: &mut dyn FnMut(&str, &mut Variable)) {
+                $pointer::make_mut(self).visit_mut_as(prefix, name, visitor);
+            }
+        }
+    )+};
+}
+
+shared!(Arc, Rc);
+
 impl<M: Module + ?Sized> Module for Box<M> {
     fn visit(&self, prefix: &str, visitor: &mut dyn FnMut(&str, &Variable)) {
         (**self).visit(prefix, visitor);
@@ -116,53 +182,4 @@ impl<M: Module + ?Sized> Module for Box<M> {
     fn visit_mut(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut Variable)) {
         (**self).visit_mut(prefix, visitor);
     }
-}
-
-/// Implements [`Module`] for a struct, from the names of its fields. Those that hold no variables go under `skip`.
-///
-/// ```
-/// use gradtape::prelude::*;
-///
-/// struct Dense {
-///     weight: Variable,
-///     bias: Option<Variable>,
-///     gain: f64,
-/// }
-/// module!(Dense { weight, bias } skip { gain });
-///
-/// struct Stack<Layer> {
-///     layers: Vec<Layer>,
-/// }
-/// module!(Stack<Layer> { layers });
-///
-/// let dense = Dense { weight: Variable::new(Tensor::new(1.0)), bias: None, gain: 2.0 };
-/// assert_eq!(Stack { layers: vec![dense] }.named_variables()[0].0, "layers.0.weight");
-/// ```
-///
-/// Every field must be named, so a new one cannot go untrained and unsaved:
-///
-/// ```compile_fail
-/// use gradtape::prelude::*;
-///
-/// struct Dense {
-///     weight: Variable,
-///     bias: Variable,
-/// }
-/// module!(Dense { weight });
-/// ```
-#[macro_export]
-macro_rules! module {
-    ($type:ident $(<$($parameter:ident),+>)? { $($field:ident),* $(,)? } $(skip { $($skipped:ident),* $(,)? })?) => {
-        #[allow(unused_variables)]
-        impl $(<$($parameter: $crate::State),+>)? $crate::Module for $type $(<$($parameter),+>)? {
-            fn visit(&self, prefix: &str, visitor: &mut dyn FnMut(&str, &$crate::Variable)) {
-                let Self { $($field,)* $($($skipped: _,)*)? } = self;
-                $($crate::State::visit_as($field, prefix, stringify!($field), visitor);)*
-            }
-
-            fn visit_mut(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut $crate::Variable)) {
-                $($crate::State::visit_mut_as(&mut self.$field, prefix, stringify!($field), visitor);)*
-            }
-        }
-    };
 }

@@ -151,3 +151,43 @@ fn misuse_is_refused_with_the_reason() {
     assert_says(panic_message(|| Conv2d::new(4, 3, [3, 3, 3], ConvOptions::new(), &rng)), &["[3, 3, 3]"]);
     assert_says(panic_message(|| MultiHeadAttention::new(10, 4, &rng)), &["4 heads", "10 features"]);
 }
+
+#[test]
+fn a_module_may_be_generic_and_hold_tuples_maps_and_shared_parts() {
+    use std::collections::{BTreeMap, HashMap};
+    use std::sync::Arc;
+
+    #[derive(Clone)]
+    struct Scale(Variable, f64);
+    module!(Scale { 0 } skip { 1 });
+
+    #[derive(Clone)]
+    struct Mixed<'a, S, M: Module + Clone, I: Clone + Into<Option<Vec<u8>>>, const N: usize> {
+        pairs: [(S, Option<S>); N],
+        shared: (Arc<M>, Arc<M>),
+        by_task: HashMap<&'a str, S>,
+        by_size: BTreeMap<u8, S>,
+        note: I,
+    }
+    module!(Mixed<'a, S, M: Module + Clone, I: Clone + Into<Option<Vec<u8>>>, const N: usize> {
+        pairs, shared, by_task, by_size
+    } skip { note });
+
+    struct Last<F: Fn(&Tensor) -> Tensor, I: Into<Vec<u8>>>(F, I);
+    module!(Last<F: Fn(&Tensor) -> Tensor, I: Into<Vec<u8>>> {} skip { 0, 1 });
+    let last = Last(Tensor::relu, "");
+    assert_eq!((last.named_variables().len(), last.0(&Tensor::new(-1)), last.1), (0, Tensor::new(0), ""));
+
+    let one = || Variable::new(Tensor::new(1.0));
+    let scale = Arc::new(Scale(one(), 2.0));
+    let (by_task, by_size) = (["c", "a", "b"].map(|task| (task, one())).into(), [(7, one())].into());
+    let model =
+        Mixed { pairs: [(one(), Some(one()))], shared: (scale.clone(), scale), by_task, by_size, note: vec![1] };
+    let names: Vec<_> = model.named_variables().into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names.join(" "), "pairs.0.0 pairs.0.1 shared.0.0 shared.1.0 by_task.a by_task.b by_task.c by_size.7");
+
+    let copy = model.deep_copy();
+    copy.shared.0.0.assign(copy.shared.0.1);
+    assert_eq!([&copy, &model].map(|it| it.shared.1.0.read().item::<f64>()), [2.0, 1.0]);
+    assert_eq!(copy.note, [1]);
+}

@@ -114,7 +114,10 @@ impl Machine<'_> {
             // BINPERSID
             b'Q' => self.pop().and_then(|id| calls::storage(&self.heap, id))?,
             _ => {
-                return Err(corrupt(format!("the pickle has an unknown instruction, {code:#04x}, at {}", self.len - 1)));
+                return Err(corrupt(format!(
+                    "the pickle has an unknown instruction, {code:#04x}, at {}",
+                    self.len - 1
+                )));
             }
         })
     }
