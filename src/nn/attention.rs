@@ -1,7 +1,6 @@
-//! Multi-head attention, and the transformer block that is built on it.
+//! Multi-head attention.
 
-use super::layer::layers;
-use super::{Dropout, LayerNorm, Linear, Mode, init};
+use super::{Dropout, Linear, Mode, init};
 use crate::{AttentionOptions, DType, Rng, Tensor, Variable, module};
 
 /// Attention with several heads over `[batch, positions, features]`, as `torch.nn.MultiheadAttention` with
@@ -84,6 +83,24 @@ impl MultiHeadAttention {
         self.out_proj.forward(&mixed.transpose(1, 2).reshape(query.shape()))
     }
 
+    /// The same for sequences that are padded to one length. `real_keys` is `[batch, keys]` of `bool`, and false for
+    /// padding: the opposite of PyTorch's `key_padding_mask`. It applies together with `options`.
+    ///
+    /// # Panics
+    /// As `forward`, and if `real_keys` has another shape or dtype.
+    #[track_caller]
+    pub fn forward_padded(
+        &self,
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
+        real_keys: &Tensor,
+        options: AttentionOptions,
+        mode: Mode,
+    ) -> Tensor {
+        self.forward(query, key, value, options.also_hiding(&padding_mask(real_keys, key)), mode)
+    }
+
     #[track_caller]
     fn by_head(&self, x: &Tensor) -> Tensor {
         let &[batch, positions, features] = x.shape() else {
@@ -93,118 +110,10 @@ impl MultiHeadAttention {
     }
 }
 
-/// Self-attention and a two-layer perceptron, each with a residual connection and a normalisation, over
-/// `[batch, positions, features]`. It is `torch.nn.TransformerEncoderLayer`, with the same defaults.
-///
-/// ```
-/// use gradtape::nn::{Mode, TransformerBlock};
-/// use gradtape::prelude::*;
-///
-/// let like_gpt = TransformerBlock::new(32, 4, 128, &Rng::new(0)).causal(true).norm_first(true).activation(Tensor::gelu);
-/// assert_eq!(like_gpt.forward(&Tensor::ones([2, 7, 32], DType::F32), Mode::Eval).shape(), [2, 7, 32]);
-/// ```
-#[derive(Clone, Debug)]
-pub struct TransformerBlock {
-    /// The attention.
-    pub self_attn: MultiHeadAttention,
-    /// The perceptron's first layer.
-    pub linear1: Linear,
-    /// The perceptron's second layer.
-    pub linear2: Linear,
-    /// The attention's normalisation.
-    pub norm1: LayerNorm,
-    /// The perceptron's normalisation.
-    pub norm2: LayerNorm,
-    activation: fn(&Tensor) -> Tensor,
-    dropout: Dropout,
-    norm_first: bool,
-    causal: bool,
-}
-
-module!(TransformerBlock { self_attn, linear1, linear2, norm1, norm2 } skip { activation, dropout, norm_first, causal });
-layers!(TransformerBlock(mode));
-
-impl TransformerBlock {
-    /// A block whose perceptron is `hidden` wide.
-    ///
-    /// # Panics
-    /// If `heads` does not divide `features`.
-    #[track_caller]
-    pub fn new(features: usize, heads: usize, hidden: usize, rng: &Rng) -> Self {
-        Self {
-            self_attn: MultiHeadAttention::new(features, heads, rng).dropout(0.1),
-            linear1: Linear::new(features, hidden, rng),
-            linear2: Linear::new(hidden, features, rng),
-            norm1: LayerNorm::new(features),
-            norm2: LayerNorm::new(features),
-            activation: Tensor::relu,
-            dropout: Dropout::new(0.1),
-            norm_first: false,
-            causal: false,
-        }
-    }
-
-    /// The perceptron's activation: `relu` by default.
-    #[must_use]
-    pub fn activation(self, activation: fn(&Tensor) -> Tensor) -> Self {
-        Self { activation, ..self }
-    }
-
-    /// Dropout on the attention weights, within the perceptron, and on the results of both: 0.1 by default.
-    ///
-    /// # Panics
-    /// Unless `probability` is from 0 to 1.
-    #[must_use]
-    #[track_caller]
-    pub fn dropout(self, probability: f64) -> Self {
-        Self { self_attn: self.self_attn.dropout(probability), dropout: Dropout::new(probability), ..self }
-    }
-
-    /// Whether to normalise before each half, and not, as by default, after its residual sum.
-    #[must_use]
-    pub fn norm_first(self, norm_first: bool) -> Self {
-        Self { norm_first, ..self }
-    }
-
-    /// Whether each position sees only itself and those before it. By default it sees all.
-    #[must_use]
-    pub fn causal(self, causal: bool) -> Self {
-        Self { causal, ..self }
-    }
-
-    /// The block's output, of the shape of `x`.
-    ///
-    /// # Panics
-    /// If the shape or dtype does not fit the block.
-    #[track_caller]
-    pub fn forward(&self, x: &Tensor, mode: Mode) -> Tensor {
-        self.run(x, AttentionOptions::new(), mode)
-    }
-
-    /// The same with a mask, as [`MultiHeadAttention::forward`] describes it. To hide padding, pass `[batch, 1, 1,
-    /// positions]` of `bool`, true for real tokens.
-    #[track_caller]
-    pub fn forward_masked(&self, x: &Tensor, mask: &Tensor, mode: Mode) -> Tensor {
-        self.run(x, AttentionOptions::new().mask(mask), mode)
-    }
-
-    #[track_caller]
-    fn run(&self, x: &Tensor, options: AttentionOptions, mode: Mode) -> Tensor {
-        let input = self.before(&self.norm1, x);
-        let attended = self.self_attn.forward(&input, &input, &input, options.causal(self.causal), mode);
-        let x = self.after(&self.norm1, self.dropout.forward(&attended, mode) + x);
-        let hidden = (self.activation)(&self.linear1.forward(&self.before(&self.norm2, &x)));
-        let output = self.linear2.forward(&self.dropout.forward(&hidden, mode));
-        self.after(&self.norm2, self.dropout.forward(&output, mode) + x)
-    }
-
-    #[track_caller]
-    fn before(&self, norm: &LayerNorm, x: &Tensor) -> Tensor {
-        if self.norm_first { norm.forward(x) } else { x.clone() }
-    }
-
-    #[track_caller]
-    fn after(&self, norm: &LayerNorm, x: Tensor) -> Tensor {
-        if self.norm_first { x } else { norm.forward(&x) }
-    }
+/// `real`, which has a `bool` for each position of `keys`, as a mask for every head and query.
+#[track_caller]
+pub(super) fn padding_mask(real: &Tensor, keys: &Tensor) -> Tensor {
+    let fits = real.dtype() == DType::Bool && keys.rank() == 3 && *real.shape() == keys.shape()[..2];
+    assert!(fits, "a padding mask for {} must be [batch, positions] of bool, but is {}", keys.spec(), real.spec());
+    real.unsqueeze(1).unsqueeze(1)
 }

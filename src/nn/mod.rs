@@ -33,8 +33,9 @@ mod pooling;
 mod recurrent;
 mod sequential;
 mod summary;
+mod transformer;
 
-pub use attention::{MultiHeadAttention, TransformerBlock};
+pub use attention::MultiHeadAttention;
 pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use dense::{Embedding, Linear};
 pub use dropout::Dropout;
@@ -45,3 +46,4 @@ pub use pooling::{AdaptiveAvgPool2d, AvgPool2d, Flatten, MaxPool1d, MaxPool2d};
 pub use recurrent::{Gru, Lstm, RecurrentOptions};
 pub use sequential::Sequential;
 pub use summary::Summary;
+pub use transformer::{DecoderBlock, TransformerBlock};

@@ -1,7 +1,8 @@
 //! LSTM and GRU.
 
 use super::{Dropout, Mode, init};
-use crate::{Module, Rng, State, Tensor, Variable};
+use crate::error::OrPanic;
+use crate::{DType, Module, Rng, State, Tensor, Variable};
 
 /// The shape of an [`Lstm`] or a [`Gru`]. The default is one layer that runs forwards.
 #[derive(Clone, Copy, Debug)]
@@ -78,12 +79,30 @@ impl Lstm {
     /// If a shape or dtype is not the network's, or there are no time steps.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, state: Option<&[Tensor; 2]>, mode: Mode) -> (Tensor, [Tensor; 2]) {
-        self.0.run(x, state, mode, |from_input, from_hidden, [_, cell]| {
-            let [input, forget, candidate, output] = gates(&(from_hidden + from_input));
-            let cell = forget.sigmoid() * cell + input.sigmoid() * candidate.tanh();
-            [output.sigmoid() * cell.tanh(), cell]
-        })
+        self.0.run(x, None, state, mode, lstm_step)
     }
+
+    /// The same for sequences that are padded at their ends, whose `lengths` are `[batch]` integers. Padding changes
+    /// nothing: its outputs are zeros, and the last state is that at each sequence's own end.
+    ///
+    /// # Panics
+    /// As `forward`, and if a length is negative or past the end.
+    #[track_caller]
+    pub fn forward_padded(
+        &self,
+        x: &Tensor,
+        lengths: &Tensor,
+        state: Option<&[Tensor; 2]>,
+        mode: Mode,
+    ) -> (Tensor, [Tensor; 2]) {
+        self.0.run(x, Some(lengths), state, mode, lstm_step)
+    }
+}
+
+fn lstm_step(from_input: &Tensor, from_hidden: Tensor, [_, cell]: &[Tensor; 2]) -> [Tensor; 2] {
+    let [input, forget, candidate, output] = gates(&(from_hidden + from_input));
+    let cell = forget.sigmoid() * cell + input.sigmoid() * candidate.tanh();
+    [output.sigmoid() * cell.tanh(), cell]
 }
 
 /// A gated recurrent unit, with PyTorch's variables: `weight_ih_l0`, `bias_hh_l1_reverse` and so on.
@@ -104,15 +123,22 @@ impl Gru {
     /// If a shape or dtype is not the network's, or there are no time steps.
     #[track_caller]
     pub fn forward(&self, x: &Tensor, state: Option<&Tensor>, mode: Mode) -> (Tensor, Tensor) {
-        let (outputs, [hidden]) =
-            self.0.run(x, state.map(std::array::from_ref), mode, |from_input, from_hidden, [hidden]| {
-                let ([reset, update, new], [hidden_reset, hidden_update, hidden_new]) =
-                    (gates(from_input), gates(&from_hidden));
-                let candidate = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh();
-                [(update + hidden_update).sigmoid() * (hidden - &candidate) + candidate]
-            });
+        let (outputs, [hidden]) = self.0.run(x, None, state.map(std::array::from_ref), mode, gru_step);
         (outputs, hidden)
     }
+
+    /// The same for sequences that are padded at their ends, as [`Lstm::forward_padded`] describes.
+    #[track_caller]
+    pub fn forward_padded(&self, x: &Tensor, lengths: &Tensor, state: Option<&Tensor>, mode: Mode) -> (Tensor, Tensor) {
+        let (outputs, [hidden]) = self.0.run(x, Some(lengths), state.map(std::array::from_ref), mode, gru_step);
+        (outputs, hidden)
+    }
+}
+
+fn gru_step(from_input: &Tensor, from_hidden: Tensor, [hidden]: &[Tensor; 1]) -> [Tensor; 1] {
+    let ([reset, update, new], [hidden_reset, hidden_update, hidden_new]) = (gates(from_input), gates(&from_hidden));
+    let candidate = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh();
+    [(update + hidden_update).sigmoid() * (hidden - &candidate) + candidate]
 }
 
 fn gates<const N: usize>(joined: &Tensor) -> [Tensor; N] {
@@ -146,11 +172,12 @@ impl Stack {
     fn run<const N: usize>(
         &self,
         x: &Tensor,
+        lengths: Option<&Tensor>,
         state: Option<&[Tensor; N]>,
         mode: Mode,
         step: Recurrence<N>,
     ) -> (Tensor, [Tensor; N]) {
-        let &[batch, (1..), _] = x.shape() else {
+        let &[batch, time @ 1.., _] = x.shape() else {
             panic!("a recurrent layer needs [batch, time, features] with some time steps, but got {:?}", x.shape())
         };
         let shape = [self.cells.len(), batch, self.cells[0][1].shape()[1]];
@@ -164,6 +191,11 @@ impl Stack {
 
         // Time comes first inside, so that each step's rows are together.
         let (mut x, mut last) = (x.transpose(0, 1), Vec::new());
+        let real = lengths.map(|lengths| real_steps(lengths, time, batch));
+        if let Some(real) = &real {
+            // Even a NaN in the padding must not reach the weights' gradients.
+            x = real.select(x, 0.0);
+        }
         for (layer, cells) in self.cells.chunks(self.options.directions).enumerate() {
             if layer > 0 {
                 x = self.options.dropout.forward(&x, mode);
@@ -171,7 +203,7 @@ impl Stack {
             let mut outputs = Vec::new();
             for (direction, cell) in cells.iter().enumerate() {
                 let mut state = first.each_ref().map(|part| part[last.len()].clone());
-                outputs.push(sweep(cell, &x, &mut state, direction == 1, step));
+                outputs.push(sweep(cell, &x, real.as_ref(), &mut state, direction == 1, step));
                 last.push(state);
             }
             x = if outputs.len() == 1 { outputs.remove(0) } else { Tensor::concat(&outputs, -1) };
@@ -182,11 +214,22 @@ impl Stack {
     }
 }
 
+/// `[time, batch, 1]`, and false for padding.
+#[track_caller]
+fn real_steps(lengths: &Tensor, time: usize, batch: usize) -> Tensor {
+    let fits = lengths.dtype().is_integer() && lengths.shape() == [batch];
+    assert!(fits, "the lengths must be [{batch}] integers, but are {}", lengths.spec());
+    let lengths = lengths.check_range(0.0, time as f64, "lengths").or_panic().cast(DType::I64);
+    let times = Tensor::from(Vec::from_iter(0..time as i64)).to_device(&lengths.device());
+    times.reshape([time, 1, 1]).lt(lengths.reshape([batch, 1]))
+}
+
 /// Runs one cell over `[time, batch, features]`, and returns its hidden values at each time.
 #[track_caller]
 fn sweep<const N: usize>(
     cell: &[Variable; 4],
     x: &Tensor,
+    real: Option<&Tensor>,
     state: &mut [Tensor; N],
     backwards: bool,
     step: Recurrence<N>,
@@ -194,12 +237,19 @@ fn sweep<const N: usize>(
     let [weight_ih, weight_hh, bias_ih, bias_hh] = cell.each_ref().map(Variable::read);
     // The inputs' terms need no state, so they are one large product. Each is replaced by the output of its step.
     let mut steps = x.linear(weight_ih, bias_ih).unstack(0);
-    let len = steps.len();
+    let (len, real_at) = (steps.len(), real.map(|real| real.unstack(0)));
     for time in (0..len).map(|index| if backwards { len - 1 - index } else { index }) {
-        *state = step(&steps[time], state[0].linear(&weight_hh, &bias_hh), state);
+        let next = step(&steps[time], state[0].linear(&weight_hh, &bias_hh), state);
+        *state = match &real_at {
+            Some(real) => std::array::from_fn(|part| real[time].select(&next[part], &state[part])),
+            None => next,
+        };
         steps[time] = state[0].clone();
     }
-    Tensor::stack(&steps, 0)
+    match real {
+        Some(real) => real.select(Tensor::stack(&steps, 0), 0.0),
+        None => Tensor::stack(&steps, 0),
+    }
 }
 
 fn name(options: RecurrentOptions, position: usize) -> String {

@@ -78,6 +78,18 @@ impl AttentionOptions {
         Self { scale: Some(scale), ..self }
     }
 
+    /// Hides the keys where `visible` is false, as well as those that the mask so far hides.
+    #[cfg(feature = "train")]
+    #[track_caller]
+    pub(crate) fn also_hiding(self, visible: &Tensor) -> Self {
+        let mask = match &self.mask {
+            None => visible.clone(),
+            Some(mask) if mask.dtype() == DType::Bool => visible.select(mask, visible),
+            Some(mask) => visible.select(mask, f64::NEG_INFINITY),
+        };
+        Self { mask: Some(mask), ..self }
+    }
+
     fn scale_for(&self, query: &Tensor) -> f64 {
         self.scale.unwrap_or_else(|| (query.shape()[query.rank() - 1].max(1) as f64).sqrt().recip())
     }

@@ -39,6 +39,14 @@ macro_rules! optimizers {
                 self
             }
 
+            /// Takes in the model's parameters that have been thawed since it was made, with fresh state and with the
+            /// groups that pick them. The others keep their state, and the schedule its place.
+            #[must_use]
+            pub fn include_thawed(mut self) -> Self {
+                self.0.include_thawed();
+                self
+            }
+
             /// The learning rate of the next step, with the schedule applied, as an f64 scalar.
             pub fn current_rate(&self) -> Tensor {
                 self.0.current_rate()

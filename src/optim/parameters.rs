@@ -61,6 +61,8 @@ pub(super) fn counter_for(weight: &Variable) -> Variable {
     Variable::new(if device.compiles() { zero.to_device(&device) } else { zero })
 }
 
+type Initial = fn(&Variable) -> Variable;
+
 #[derive(Clone, Debug)]
 struct Parameter {
     name: String,
@@ -73,8 +75,10 @@ struct Parameter {
 #[derive(Clone, Debug)]
 pub(super) struct Parameters {
     parameters: Vec<Parameter>,
-    /// The names of the model's variables that have no state here.
-    frozen: HashMap<TensorId, String>,
+    /// The model's variables that have no state here, with their places in its order.
+    frozen: HashMap<TensorId, (usize, Parameter)>,
+    /// The pieces of state that each parameter has, and how each starts.
+    kinds: Vec<(&'static str, Initial)>,
     pub(super) learning_rate: Variable,
     steps: Variable,
     pub(super) schedule: Schedule,
@@ -88,11 +92,14 @@ impl Parameters {
         let parameter = |(name, weight)| Parameter { name, weight, state: Vec::new(), group: Group::new() };
         let parameters: Vec<_> = model.trainable_variables().into_iter().map(parameter).collect();
         assert!(!parameters.is_empty(), "the model has no trainable variable to optimize");
-        let frozen = model.named_variables().into_iter().filter(|(_, variable)| !variable.is_trainable());
+        let frozen = model.named_variables().into_iter().enumerate().filter(|(_, named)| !named.1.is_trainable());
+        // In reverse, so that a tied variable ends with the first of its names.
+        let frozen = frozen.rev().map(|(place, named)| (named.1.id(), (place, parameter(named)))).collect();
         Self {
             steps: counter_for(&parameters[0].weight),
             parameters,
-            frozen: frozen.map(|(name, variable)| (variable.id(), name)).collect(),
+            frozen,
+            kinds: Vec::new(),
             learning_rate: Variable::new(Tensor::new(non_negative("the learning rate", learning_rate))).frozen(),
             schedule: Schedule::constant(),
             op: crate::find_op(op).expect("the update ops are built in"),
@@ -101,9 +108,20 @@ impl Parameters {
     }
 
     /// Gives every parameter a piece of state, unless it has one of that name.
-    pub(super) fn keep(&mut self, name: &'static str, initial: fn(&Variable) -> Variable) {
-        for parameter in self.parameters.iter_mut().filter(|it| it.state.iter().all(|state| state.0 != name)) {
-            parameter.state.push((name, initial(&parameter.weight)));
+    pub(super) fn keep(&mut self, name: &'static str, initial: Initial) {
+        if self.kinds.iter().all(|kind| kind.0 != name) {
+            self.kinds.push((name, initial));
+            self.parameters.iter_mut().for_each(|parameter| parameter.state.push((name, initial(&parameter.weight))));
+        }
+    }
+
+    pub(super) fn include_thawed(&mut self) {
+        let thawed = self.frozen.extract_if(|_, (_, parameter)| parameter.weight.is_trainable());
+        let mut thawed: Vec<_> = thawed.map(|(_, placed)| placed).collect();
+        thawed.sort_by_key(|(place, _)| *place);
+        for (_, mut parameter) in thawed {
+            parameter.state = self.kinds.iter().map(|(name, initial)| (*name, initial(&parameter.weight))).collect();
+            self.parameters.push(parameter);
         }
     }
 
@@ -113,7 +131,8 @@ impl Parameters {
 
     #[track_caller]
     pub(super) fn group(&mut self, select: &dyn Fn(&str, &Variable) -> bool, group: Group) {
-        let mut members = self.parameters.iter_mut().filter(|it| select(&it.name, &it.weight)).peekable();
+        let frozen = self.frozen.values_mut().map(|(_, parameter)| parameter).filter(|it| !it.weight.is_buffer());
+        let mut members = self.parameters.iter_mut().chain(frozen).filter(|it| select(&it.name, &it.weight)).peekable();
         assert!(members.peek().is_some(), "the group selects none of the optimizer's parameters");
         for Parameter { group: own, .. } in members {
             own.rate_factor = group.rate_factor.or(own.rate_factor);
@@ -132,8 +151,10 @@ impl Parameters {
 
     #[track_caller]
     pub(super) fn step(&self, gradients: &Gradients) {
-        if let Some(name) = gradients.iter().find_map(|(_, variable, _)| self.frozen.get(&variable.id())) {
-            panic!("`{name}` has a gradient, but was frozen when the optimizer was made: make a new optimizer");
+        if let Some((_, Parameter { name, .. })) =
+            gradients.iter().find_map(|(_, variable, _)| self.frozen.get(&variable.id()))
+        {
+            panic!("`{name}` has a gradient, but was frozen when the optimizer was made: call `include_thawed`");
         }
         let any_ours = self.parameters.iter().any(|parameter| gradients.get(&parameter.weight).is_some());
         assert!(

@@ -30,6 +30,7 @@ mod fit;
 mod health;
 mod metrics;
 mod outcome;
+mod plateau;
 mod position;
 // WebAssembly has no terminal.
 #[cfg(not(target_family = "wasm"))]
@@ -47,6 +48,7 @@ mod weighing;
 pub use callback::{Callback, EpochReport, Run, StepReport};
 pub use checkpoint::{Autosave, Checkpoint};
 pub use metrics::{IntoLoss, Loss, Metrics, accuracy};
+pub use plateau::ReduceOnPlateau;
 pub use stopping::EarlyStopping;
 pub use tensorboard::TensorBoard;
 pub use trainer::Trainer;

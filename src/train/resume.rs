@@ -1,5 +1,6 @@
 //! A trainer's checkpoint: writing it, and going on from it.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::base::Base;
@@ -15,6 +16,7 @@ const POSITION_KEY: &str = "gradtape.trainer.position";
 const DATA_KEY: &str = "gradtape.trainer.data";
 const BEST_EPOCH_KEY: &str = "gradtape.trainer.best_epoch";
 
+const OPTIMIZER_STATE: &str = "trainer.optimizer.state.";
 const BEST: &str = "trainer.best";
 const HISTORY: &str = "trainer.history";
 const FIGURES: &str = "figures";
@@ -73,7 +75,8 @@ impl<const N: usize> Session<'_, '_, N> {
         let rate = self.trainer.step.optimizer.learning_rate();
         let given_rate = rate.read();
         let checkpoint = self.checkpoint().allow_other_base(autosave.allow_other_base);
-        checkpoint.load_file(file, &contents, LoadOptions::new().allow_missing(format!("{BEST}.*")))?;
+        let may_lack = self.state_of_thawed(file).into_iter().chain([format!("{BEST}.*")]);
+        checkpoint.load_file(file, &contents, may_lack.fold(LoadOptions::new(), LoadOptions::allow_missing))?;
         let dropped = contents.parts.iter().filter(|part| *part != HISTORY && !checkpoint.has_part(part));
         let mut notices: Vec<_> = dropped.map(|part| dropped_part(&autosave.path, part)).collect();
         if autosave.override_learning_rate {
@@ -89,6 +92,15 @@ impl<const N: usize> Session<'_, '_, N> {
         self.saves.last_step = Some(position.steps);
         (self.run.position, self.run.notices, self.run.resumed) = (position, notices, true);
         Ok(())
+    }
+
+    /// Patterns for the optimizer's state of each parameter that has none in a file in which others do. It starts afresh.
+    fn state_of_thawed(&self, file: &TensorFile) -> Vec<String> {
+        let states = file.entries().iter().filter_map(|entry| entry.name().strip_prefix(OPTIMIZER_STATE));
+        let trained: HashSet<_> = states.filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
+        let names = self.trainer.step.model.trainable_variables().into_iter().map(|(name, _)| name);
+        let thawed = names.filter(|name| !trained.is_empty() && !trained.contains(&name[..]));
+        thawed.map(|name| format!("{OPTIMIZER_STATE}{name}.*")).collect()
     }
 
     fn read_position(&self, file: &TensorFile, contents: &Contents) -> Result<Position> {

@@ -144,3 +144,60 @@ fn attention_weights_give_what_attention_does_even_for_a_query_that_sees_nothing
         assert_relative_eq!(weights.matmul(&v), q.attention(&k, &v, options), epsilon = 1e-12);
     }
 }
+
+#[test]
+fn recurrent_networks_with_lengths() {
+    let (rng, stacked) = (Rng::new(0), RecurrentOptions::new().layers(2).bidirectional(true));
+    check("lstm_padded", Lstm::new(3, 2, stacked, &rng), |lstm, x| {
+        let (output, [hidden, cell]) = lstm.forward_padded(&x[0], &x[1], x[2..].try_into().ok(), Mode::Eval);
+        vec![output, hidden, cell]
+    });
+    check("gru_padded", Gru::new(3, 2, stacked, &rng), |gru, x| {
+        let (output, hidden) = gru.forward_padded(&x[0], &x[1], None, Mode::Eval);
+        vec![output, hidden]
+    });
+}
+
+#[test]
+fn lengths_hide_even_nans_and_may_change_under_a_trace() {
+    let gru = Gru::new(1, 2, RecurrentOptions::new().bidirectional(true), &Rng::new(0)).into_dtype(DType::F64);
+    let slopes = |x: &Tensor, lengths: &Tensor| {
+        let tape = GradientTape::new();
+        let (output, hidden) = gru.forward_padded(x, lengths, None, Mode::Eval);
+        tape.gradient(&(output.sum(..) + hidden.sum(..)), &gru).map(|all| all["weight_ih_l0_reverse"].clone())
+    };
+    let traced = function(|[x, lengths]| slopes(x, lengths));
+    let x = Tensor::new([[[1.0], [2.0], [f64::NAN]]]);
+    for length in [1, 2] {
+        let lengths = Tensor::new([length as i32]);
+        let unpadded = slopes(&x.narrow(1, 0, length), &lengths).unwrap();
+        assert_relative_eq!(slopes(&x, &lengths).unwrap(), unpadded, epsilon = 1e-12);
+        assert_relative_eq!(traced.call([&x, &lengths]).unwrap(), unpadded, epsilon = 1e-12);
+    }
+    crate::assert_says(traced.call([&x, &Tensor::new([4])]).unwrap_err(), &["`lengths`", "[0, 3]"]);
+    assert_eq!(gru.forward_padded(&x, &Tensor::new([0]), None, Mode::Eval).1, Tensor::zeros([2, 1, 2], DType::F64));
+}
+
+#[test]
+fn padding_masks_and_the_decoder() {
+    let rng = Rng::new(0);
+    for as_float in [false, true] {
+        check("attention_padded", MultiHeadAttention::new(4, 2, &rng), |layer, x| {
+            let options =
+                AttentionOptions::new().mask(if as_float { x[3].cast(DType::F64).log() } else { x[3].clone() });
+            vec![layer.forward_padded(&x[0], &x[1], &x[1], &x[2], options, Mode::Eval)]
+        });
+    }
+    let block = || TransformerBlock::new(4, 2, 6, &rng);
+    check("transformer_padded", block(), |block, x| vec![block.forward_padded(&x[0], &x[1], Mode::Eval)]);
+    let decoder = || DecoderBlock::new(4, 2, 6, &rng);
+    check("decoder", decoder(), |block, x| vec![block.forward(&x[0], &x[1], Mode::Eval)]);
+    check("decoder_padded", decoder().dropout(0.0).activation(Tensor::gelu).norm_first(true), |block, x| {
+        vec![block.forward_padded(&x[0], Some(&x[2]), &x[1], Some(&x[3]), Mode::Train(&rng))]
+    });
+    let (x, ones) = (Tensor::ones([2, 3, 4], DType::F32), Tensor::ones([2, 3], DType::I64));
+    crate::assert_says(
+        crate::panic_message(|| block().forward_padded(&x, &ones, Mode::Eval)),
+        &["of bool", "i64[2, 3]"],
+    );
+}

@@ -7,7 +7,7 @@ use gradtape::io::{LoadOptions, Metadata, TensorFile, fs, write_safetensors};
 use gradtape::nn::{BatchNorm, Linear};
 use gradtape::optim::{Adam, Optimizer, RmsProp, Sgd};
 use gradtape::prelude::*;
-use gradtape::train::{Autosave, Checkpoint, EarlyStopping, Loss, Trainer};
+use gradtape::train::{Autosave, Checkpoint, EarlyStopping, Loss, ReduceOnPlateau, Trainer};
 
 use crate::job::Job;
 use crate::{assert_says, put, values};
@@ -294,4 +294,58 @@ fn an_epoch_whose_validation_fails_is_not_trained_again() {
         resumed.trainer().checkpoint("mem://unvalidated").on_step(|_, _| -> () { panic!("a step was taken") });
     assert_eq!({ trainer }.fit(&job.data), unbroken.trainer().fit(&job.data));
     assert_eq!(resumed.state(), unbroken.state());
+}
+
+#[test]
+fn a_layer_that_is_thawed_between_runs_joins_the_stored_state() {
+    let train = |frozen_first: bool, path: &str| {
+        let stage = |frozen: bool, epochs| {
+            let mut job = Job::new(0);
+            job.model.freeze("0").unwrap();
+            if frozen_first {
+                job.optimizer = Adam::new(&job.model, 0.05);
+                if !frozen {
+                    job.model.unfreeze("0").unwrap();
+                    job.optimizer = job.optimizer.include_thawed();
+                }
+            } else {
+                job.model.unfreeze("0").unwrap();
+                job.optimizer = Adam::new(&job.model, 0.05);
+                job.model.variables_matching("0").iter().for_each(|(_, it)| it.set_trainable(!frozen));
+            }
+            job.trainer().epochs(epochs).checkpoint(Autosave::new(path).trainable_only(true)).fit(&job.data).unwrap();
+            values(&job.model)
+        };
+        [stage(true, 1), stage(false, 2)]
+    };
+    let [frozen, thawed] = train(true, "mem://thaw/late");
+    assert_ne!(frozen[0], thawed[0]);
+    assert_eq!([frozen, thawed], train(false, "mem://thaw/early"));
+}
+
+#[test]
+fn the_rate_falls_on_a_plateau_as_in_pytorch_wherever_the_run_is_resumed() {
+    // From PyTorch's `ReduceLROnPlateau(factor=0.5, patience=1, cooldown=1, min_lr=0.2)`, at a rate of 1.
+    let losses = [5.0, 4.0, 4.0, 3.9999, 4.0, 4.0, 3.0, 3.0, 3.0, 3.0, 3.0, 3.0];
+    let expected = [1.0, 1.0, 1.0, 0.5, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25, 0.25, 0.2];
+    for stop in 0..losses.len() {
+        let mut rates = Vec::new();
+        for epochs in [stop, losses.len()] {
+            let (model, epoch) = (Linear::new(1, 1, &Rng::new(0)).into_dtype(DType::F64), Cell::new(rates.len()));
+            let (optimizer, data) =
+                (Sgd::new(&model, 1.0), Loader::new(TensorDataset::new([Tensor::new([[1.0]])]).unwrap(), 1));
+            Trainer::new(&model, &optimizer, |[x], _| model.forward(x).mean(..) * 0.0 + losses[epoch.get()])
+                .callback(ReduceOnPlateau::new(&optimizer, 1).factor(0.5).cooldown(1).min_rate(0.2))
+                .on_epoch(|_, report| {
+                    epoch.set(report.epoch);
+                    rates.push(optimizer.current_rate().item::<f64>())
+                })
+                .epochs(epochs)
+                .checkpoint(format!("mem://plateau/{stop}"))
+                .progress(false)
+                .fit(&data)
+                .unwrap();
+        }
+        assert_eq!(rates, expected, "stopped after {stop}");
+    }
 }

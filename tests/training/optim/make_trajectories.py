@@ -1,4 +1,4 @@
-"""Writes trajectories.json: PyTorch's weights after each of 20 steps, for the runs in main.rs."""
+"""Writes trajectories.json: PyTorch's weights after each of 20 steps, for the runs in mod.rs."""
 
 import json
 from pathlib import Path
@@ -58,6 +58,10 @@ RUNS = {
     ),
     "cosine": trajectory(lambda *p: optim.Adam(p, 0.1), warm_up_then_cosine),
     "step": trajectory(lambda *p: optim.Adam(p, 0.1), lambda it: lr_scheduler.StepLR(it, 6, 0.5)),
+    "linear": trajectory(lambda *p: optim.Adam(p, 0.1), lambda it: lr_scheduler.LinearLR(it, 1.0, 0.2, 12)),
+    "one_cycle": trajectory(
+        lambda *p: optim.Adam(p, 0.1), lambda it: lr_scheduler.OneCycleLR(it, 0.1, 21, cycle_momentum=False)
+    ),
     "clip_norm": trajectory(lambda *p: optim.SGD(p, 0.01), clip=lambda p: clip_grad_norm_(p, 20.0)),
     "clip_value": trajectory(lambda *p: optim.SGD(p, 0.01), clip=lambda p: clip_grad_value_(p, 5.0)),
     "lbfgs": trajectory(lambda *p: optim.LBFGS(p, max_iter=4, history_size=3, line_search_fn="strong_wolfe")),

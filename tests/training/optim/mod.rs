@@ -67,6 +67,8 @@ fn groups_schedules_and_clipping_follow_pytorch() {
     assert_steps_follow("groups", |m| AdamW::new(m, 0.1).group(|name, _| name == "bias", group));
     assert_steps_follow("cosine", |m| Adam::new(m, 0.1).schedule(Schedule::cosine(16, 0.1).after_warm_up(4)));
     assert_steps_follow("step", |m| Adam::new(m, 0.1).schedule(Schedule::step(6, 0.5)));
+    assert_steps_follow("linear", |m| Adam::new(m, 0.1).schedule(Schedule::linear(12, 0.2)));
+    assert_steps_follow("one_cycle", |m| Adam::new(m, 0.1).schedule(Schedule::one_cycle(21)));
     assert_follows("clip_norm", |m| Sgd::new(m, 0.01), |sgd, m| sgd.step(&clip_by_global_norm(m.gradients(), 20.0)));
     assert_follows("clip_value", |m| Sgd::new(m, 0.01), |sgd, m| sgd.step(&clip_by_value(m.gradients(), 5.0)));
 }
@@ -149,4 +151,21 @@ fn a_thawed_variable_is_not_silently_left_out() {
 #[should_panic(expected = "for another model")]
 fn the_gradients_of_another_model_are_refused() {
     Sgd::new(&Model::new(DType::F64), 0.1).step(&Model::new(DType::F64).gradients());
+}
+
+#[test]
+fn a_thawed_parameter_joins_as_if_it_had_been_there_all_along() {
+    let train = |frozen_first: bool| {
+        let model = Model::new(DType::F64);
+        model.bias.set_trainable(!frozen_first);
+        let optimizer = AdamW::new(&model, 0.1).schedule(Schedule::linear(8, 0.0));
+        let optimizer = optimizer.group(|name, _| name == "bias", Group::new().weight_decay(0.5));
+        model.bias.set_trainable(false);
+        (0..3).for_each(|_| optimizer.step(&model.gradients()));
+        model.bias.set_trainable(true);
+        let optimizer = optimizer.include_thawed();
+        (0..3).for_each(|_| optimizer.step(&model.gradients()));
+        (model.point(), crate::values(&optimizer))
+    };
+    assert_eq!(train(true), train(false));
 }
