@@ -1,5 +1,6 @@
 //! Batches, shuffled by a seed and read ahead.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
 use std::panic::resume_unwind;
@@ -28,6 +29,7 @@ pub struct Loader<const N: usize> {
     seed: Option<u64>,
     drop_last: bool,
     prefetch: usize,
+    threads: usize,
     transforms: Vec<Transform<N>>,
 }
 
@@ -39,7 +41,8 @@ impl<const N: usize> Loader<N> {
     #[track_caller]
     pub fn new(dataset: impl Dataset<N> + 'static, batch_size: usize) -> Self {
         assert!(batch_size > 0, "the batch size must be at least 1");
-        Self { dataset: Arc::new(dataset), batch_size, seed: None, drop_last: false, prefetch: 2, transforms: vec![] }
+        let dataset = Arc::new(dataset);
+        Self { dataset, batch_size, seed: None, drop_last: false, prefetch: 2, threads: 1, transforms: vec![] }
     }
 
     /// Gives each epoch an order of its own, which follows from `seed`.
@@ -56,6 +59,17 @@ impl<const N: usize> Loader<N> {
     /// for.
     pub fn prefetch(self, batches: usize) -> Self {
         Self { prefetch: batches, ..self }
+    }
+
+    /// How many threads read ahead: 1 by default. The batches and their order are the same with any number. Each thread
+    /// keeps its share of the [`prefetch`](Self::prefetch) ready, and at least one batch.
+    ///
+    /// # Panics
+    /// If it is 0.
+    #[track_caller]
+    pub fn threads(self, threads: usize) -> Self {
+        assert!(threads > 0, "a loader needs at least one thread; to read on the caller's, set `prefetch(0)`");
+        Self { threads, ..self }
     }
 
     /// Passes each batch through `transform` as it is read, to scale or augment it. Calls add up.
@@ -94,15 +108,22 @@ impl<const N: usize> Loader<N> {
         let count = self.dataset.len();
         ensure_room(count, size_of::<usize>(), "examples in the order of an epoch").or_panic();
         let order = if self.seed.is_some() { shuffled(count, &self.rng(epoch, 0)) } else { (0..count).collect() };
-        let (loader, remaining) = (self.clone(), first.min(self.len())..self.len());
-        let mut batches = remaining.clone().map(move |number| loader.read(&order, epoch, number));
+        let (order, remaining) = (Arc::new(order), first.min(self.len())..self.len());
+        let every = |stride: usize, offset: usize| {
+            let (loader, order) = (self.clone(), Arc::clone(&order));
+            remaining.clone().skip(offset).step_by(stride).map(move |number| loader.read(&order, epoch, number))
+        };
         if self.prefetch == 0 || !IS_PROCESS {
-            return Batches { remaining, source: Source::Here(Box::new(batches)) };
+            return Batches { source: Source::Here(Box::new(every(1, 0))), remaining };
         }
-        // The reader holds one more while it waits to send.
-        let (sender, receiver) = sync_channel(self.prefetch.min(self.len().max(1)) - 1);
-        let reader = thread::spawn(move || _ = batches.try_for_each(|batch| sender.send(batch)));
-        Batches { remaining, source: Source::Thread(receiver, reader) }
+        let threads = self.threads.min(remaining.len());
+        let start = |offset| {
+            // The reader holds one more while it waits to send.
+            let (sender, receiver) = sync_channel(self.prefetch.min(self.len()).div_ceil(threads) - 1);
+            let mut batches = every(threads, offset);
+            (receiver, thread::spawn(move || _ = batches.try_for_each(|batch| sender.send(batch))))
+        };
+        Batches { source: Source::Threads((0..threads).map(start).collect()), remaining }
     }
 
     fn read(&self, order: &[usize], epoch: usize, number: usize) -> Result<[Tensor; N]> {
@@ -145,18 +166,17 @@ pub struct Batches<const N: usize> {
 
 enum Source<T> {
     Here(Box<dyn Iterator<Item = T> + Send>),
-    Thread(Receiver<T>, JoinHandle<()>),
+    /// They take turns, and the first has the next batch.
+    Threads(VecDeque<(Receiver<T>, JoinHandle<()>)>),
 }
 
 impl<T: 'static> Source<T> {
-    /// Ends the reader, and tells whether it panicked.
+    /// Ends the readers, and tells whether the one whose turn it is panicked.
     fn close(&mut self) -> thread::Result<()> {
-        let Self::Thread(receiver, reader) = std::mem::replace(self, Self::Here(Box::new(std::iter::from_fn(|| None))))
-        else {
-            return Ok(());
-        };
-        drop(receiver);
-        reader.join()
+        let Self::Threads(readers) = self else { return Ok(()) };
+        // All the receivers go first, so that the threads end together.
+        let threads: Vec<_> = readers.drain(..).map(|(_, thread)| thread).collect();
+        threads.into_iter().map(JoinHandle::join).reduce(|first, _| first).unwrap_or(Ok(()))
     }
 }
 
@@ -167,7 +187,7 @@ impl<const N: usize> Iterator for Batches<N> {
         self.remaining.next()?;
         let batch = match &mut self.source {
             Source::Here(batches) => batches.next(),
-            Source::Thread(receiver, _) => receiver.recv().ok(),
+            Source::Threads(readers) => readers.front()?.0.recv().ok().inspect(|_| readers.rotate_left(1)),
         };
         batch.or_else(|| self.source.close().map_or_else(|panic| resume_unwind(panic), |()| None))
     }

@@ -72,6 +72,7 @@ impl<F: FnMut(&Run, &EpochReport) -> Result<()>> Callback for OnEpoch<F> {
 #[derive(Debug, Default)]
 pub struct Run {
     pub(super) position: super::position::Position,
+    /// How many steps an epoch has.
     pub(super) batches: usize,
     pub(super) planned_steps: usize,
     pub(super) stop_asked: Cell<bool>,

@@ -4,7 +4,7 @@ use std::io::{Write, stderr};
 
 use super::best::Best;
 use super::health::Health;
-use super::metrics::Totals;
+use super::metrics::{Totals, examples_in};
 use super::position::Position;
 use super::replicas::{Replicas, Spread};
 use super::session::Session;
@@ -29,7 +29,7 @@ impl<const N: usize> Trainer<'_, N> {
         }
         let restores = self.early_stopping.as_ref().is_some_and(|rule| rule.restore_best);
         let mut session = Session {
-            run: Run { batches: data.len(), ..Run::default() },
+            run: Run { batches: data.len().div_ceil(self.batches_per_step), ..Run::default() },
             best: restores.then(|| Best::new(self.step.model)),
             health: self.step.replicas.agree(Health::before_training(&self.whole_state().variables()))?,
             standing: Default::default(),
@@ -53,7 +53,7 @@ impl<const N: usize> Trainer<'_, N> {
         let _spread = self.step.replicas.place(state.clone())?;
         for batch in data.epoch(0) {
             let batch = batch?;
-            totals.add(&self.step.evaluate(&batch, &state)?.to_metrics(), &batch);
+            totals.add(&self.step.evaluate(&batch, &state)?.to_metrics(), examples_in(&batch));
         }
         Ok(totals.means())
     }
@@ -130,15 +130,17 @@ impl<const N: usize> Session<'_, '_, N> {
         let epoch = self.run.history().len();
         let state = self.trainer.forward_state().variables();
         let allowed = self.run.planned_steps.saturating_sub(self.run.steps());
-        for batch in self.data.epoch_from(epoch, self.run.position.batch).take(allowed) {
+        let (done, per_step) = (self.run.position.batch, self.trainer.batches_per_step);
+        let mut data = self.data.epoch_from(epoch, done.saturating_mul(per_step));
+        for _ in 0..allowed.min(data.len().div_ceil(per_step)) {
             let position = &mut self.run.position;
             let place = |error: Error| {
-                let (step, epoch, batch) = (position.steps + 1, epoch + 1, position.batch + 1);
+                let (step, epoch, batch) = (position.steps + 1, epoch + 1, position.batch * per_step + 1);
                 error.context(format_args!("step {step} (epoch {epoch}, batch {batch}) was not taken"))
             };
-            let batch = batch.map_err(place)?;
-            let report = self.trainer.step.take(&batch, &state).map_err(place)?;
-            position.totals.add(&report.metrics, &batch);
+            let batches = data.by_ref().take(per_step).collect::<Result<Vec<_>>>().map_err(place)?;
+            let report = self.trainer.step.take(batches.as_flattened(), &state).map_err(place)?;
+            position.totals.add(&report.metrics, batches.iter().map(|batch| examples_in(batch)).sum());
             (position.steps, position.batch) = (position.steps + 1, position.batch + 1);
 
             self.notify(|callback, run| callback.on_step(run, &report))?;

@@ -149,13 +149,16 @@ impl fmt::Display for Metrics {
     }
 }
 
+pub(super) fn examples_in(batch: &[Tensor]) -> usize {
+    batch.first().and_then(|tensor| tensor.shape().first().copied()).unwrap_or(1)
+}
+
 /// For each metric, its sum over examples and how many those were, so that a short batch counts for less.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Totals(pub(super) Vec<(String, f64, usize)>);
 
 impl Totals {
-    pub(super) fn add(&mut self, metrics: &Metrics, batch: &[Tensor]) {
-        let examples = batch.first().and_then(|tensor| tensor.shape().first().copied()).unwrap_or(1);
+    pub(super) fn add(&mut self, metrics: &Metrics, examples: usize) {
         for (name, value) in metrics.iter() {
             let sum = value * examples as f64;
             match self.0.iter_mut().find(|total| total.0 == name) {

@@ -21,6 +21,7 @@
 //! # Ok::<(), gradtape::Error>(())
 //! ```
 
+mod accumulate;
 mod base;
 mod best;
 mod callback;

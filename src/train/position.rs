@@ -8,9 +8,9 @@ use super::{EpochReport, Metrics};
 #[derive(Debug, Default)]
 pub(super) struct Position {
     pub(super) steps: usize,
-    /// How many batches of the epoch that is under way are done.
+    /// How many steps of the epoch that is under way are done.
     pub(super) batch: usize,
-    /// The sums over those batches.
+    /// The sums over their batches.
     pub(super) totals: Totals,
     pub(super) history: Vec<EpochReport>,
 }

@@ -40,7 +40,7 @@ impl<const N: usize> Session<'_, '_, N> {
             checkpoint = checkpoint.note(BEST_EPOCH_KEY, best.epoch);
         }
         let base = self.saves.base.unchanged_in(self.trainer.step.model);
-        checkpoint.note(DATA_KEY, self.data).save_without(base, &autosave.path)?;
+        checkpoint.note(DATA_KEY, self.course()).save_without(base, &autosave.path)?;
         self.saves.last_step = Some(self.run.steps());
         Ok(())
     }
@@ -103,6 +103,14 @@ impl<const N: usize> Session<'_, '_, N> {
         thawed.map(|name| format!("{OPTIMIZER_STATE}{name}.*")).collect()
     }
 
+    /// All that decides which examples a step gets.
+    fn course(&self) -> String {
+        match self.trainer.batches_per_step {
+            1 => self.data.to_string(),
+            batches => format!("{}, with {batches} batches to a step", self.data),
+        }
+    }
+
     fn read_position(&self, file: &TensorFile, contents: &Contents) -> Result<Position> {
         let (Some(text), Some(data)) = (contents.notes.get(POSITION_KEY), contents.notes.get(DATA_KEY)) else {
             return Err(unfit(
@@ -116,8 +124,8 @@ impl<const N: usize> Session<'_, '_, N> {
             Position::decode(text)
         };
         let position = position.ok_or_else(|| Error::new(Code::DataLoss, "its position is corrupt"))?;
-        if position.batch > 0 && *data != self.data.to_string() {
-            return Err(unfit(format!("it is partway through {data}, but the data is now {}", self.data)));
+        if position.batch > 0 && *data != self.course() {
+            return Err(unfit(format!("it is partway through {data}, but the data is now {}", self.course())));
         }
         Ok(position)
     }

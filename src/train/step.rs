@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use super::accumulate::mean_over;
 use super::outcome::Outcome;
 use super::replicas::Replicas;
 use super::shards::Job;
@@ -22,6 +23,8 @@ pub(super) struct Stepper<'a> {
     pub(super) optimizer: &'a dyn Optimizer,
     pub(super) objective: Objective<'a>,
     pub(super) transforms: Vec<Box<dyn Fn(Gradients) -> Result<Gradients> + 'a>>,
+    /// How many tensors a batch has. A step may be given those of several, one after another.
+    pub(super) batch_len: usize,
     pub(super) allow_unused: bool,
     pub(super) rng: Rng,
     pub(super) replicas: Replicas,
@@ -57,7 +60,14 @@ impl Stepper<'_> {
         }
     }
 
-    fn differentiate(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
+    fn differentiate(&self, batches: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
+        if batches.len() == self.batch_len {
+            return self.differentiate_one(batches, state);
+        }
+        mean_over(&batches.chunks(self.batch_len).collect::<Vec<_>>(), &|batch| self.differentiate_one(batch, state))
+    }
+
+    fn differentiate_one(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
         let Some(group) = &self.replicas.group else { return self.differentiate_alone(batch, None) };
         let work = |rows: &[Tensor], whole: Option<&Tensor>| {
             let outcome = self.traced(&rows.iter().chain(whole).collect::<Vec<_>>(), &|arguments| {
@@ -141,7 +151,10 @@ impl Stepper<'_> {
     fn find_cause(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Option<String> {
         let _scope = self.scope(state);
         // The guard blames ops, and so is silent about values that were bad from the start.
-        let given = batch.iter().enumerate().map(|(index, tensor)| (format!("batch[{index}]"), tensor.clone()));
+        let given = batch
+            .iter()
+            .enumerate()
+            .map(|(index, tensor)| (format!("batch[{}]", index % self.batch_len), tensor.clone()));
         let mut given = given.chain(state.iter().map(|(name, variable)| (name.clone(), variable.read())));
         let bad_input = given.find_map(|(label, tensor)| tensor.check_numerics(&label).err());
 

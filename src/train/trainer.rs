@@ -19,6 +19,7 @@ pub struct Trainer<'a, const N: usize> {
     pub(super) state: Checkpoint<'a>,
     pub(super) epochs: Option<usize>,
     pub(super) steps: Option<usize>,
+    pub(super) batches_per_step: usize,
     pub(super) validation: Option<Loader<N>>,
     pub(super) early_stopping: Option<EarlyStopping>,
     pub(super) autosave: Option<Autosave>,
@@ -46,6 +47,7 @@ impl<'a, const N: usize> Trainer<'a, N> {
                 optimizer,
                 objective,
                 transforms: Vec::new(),
+                batch_len: N,
                 allow_unused: false,
                 rng,
                 replicas: Default::default(),
@@ -54,6 +56,7 @@ impl<'a, const N: usize> Trainer<'a, N> {
             state: Checkpoint::new(model),
             epochs: None,
             steps: None,
+            batches_per_step: 1,
             validation: None,
             early_stopping: None,
             autosave: None,
@@ -70,6 +73,17 @@ impl<'a, const N: usize> Trainer<'a, N> {
     /// How many steps to take in all, at most. An epoch that this cuts short is still validated and reported.
     pub fn steps(self, steps: usize) -> Self {
         Self { steps: Some(steps), ..self }
+    }
+
+    /// Takes each step from this many batches, with the memory of one. Their gradients are averaged by their numbers of
+    /// rows, so a loss that is a mean over the rows trains as on one large batch. An epoch's last step may have fewer.
+    ///
+    /// # Panics
+    /// If it is 0.
+    #[track_caller]
+    pub fn accumulate(self, batches: usize) -> Self {
+        assert!(batches > 0, "a step needs at least one batch");
+        Self { batches_per_step: batches, ..self }
     }
 
     /// Evaluates on this data after each epoch.

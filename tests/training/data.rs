@@ -103,3 +103,25 @@ fn tensors_must_agree_and_a_hold_out_splits_them() {
     let all = Tensor::concat(&[&rest.tensors()[0], &held.tensors()[0]], 0);
     assert_eq!((held.len(), &all.sort(0).0), (3, &numbers(10).tensors()[0]));
 }
+
+#[test]
+fn several_threads_read_at_once_and_give_the_same_batches() {
+    let noisy = |[x]: [Tensor; 1], rng: &Rng| [rng.integers(x.shape(), 0..1000) * 100 + x];
+    let loader = Loader::new(numbers(20), 3).shuffle(5).map(noisy);
+    let whole = listed(loader.epoch(2));
+    for (first, threads) in [(0, 2), (1, 3), (5, 9), (7, 2)] {
+        assert_eq!(listed(loader.clone().threads(threads).epoch_from(2, first)), whole[first..]);
+    }
+
+    let meeting = std::sync::Barrier::new(3);
+    let dataset = Made(move |index| {
+        if index < 3 {
+            meeting.wait();
+        }
+        assert!(index < 5, "at {index}");
+        Ok(Tensor::new(index as i64))
+    });
+    let mut batches = Loader::new(dataset, 1).threads(3).epoch(0);
+    assert_eq!(listed(batches.by_ref().take(5)).concat(), [0, 1, 2, 3, 4]);
+    assert_eq!(panic_message(|| batches.next()), "at 5");
+}

@@ -172,3 +172,27 @@ fn misuse_is_refused_with_the_reason() {
     model.freeze("*").unwrap();
     assert_says(trainer(skips_bias).fit(&data).unwrap_err(), &["frozen"]);
 }
+
+#[test]
+fn accumulated_batches_train_as_one_large_one() {
+    let train = |batch_size, adjust: &dyn for<'a> Fn(Trainer<'a, 1>) -> Trainer<'a, 1>| {
+        let model = Linear::new(2, 1, &Rng::new(0)).into_dtype(DType::F64);
+        let optimizer = Sgd::new(&model, 0.1).momentum(0.5);
+        let data = Loader::new(TensorDataset::new([Rng::new(1).normal([17, 2], DType::F64)]).unwrap(), batch_size);
+        let loss = |[x]: &[Tensor; 1], _: Mode| Loss::new(model.forward(x).square().mean(..)).metric("x", x.clone());
+        let trainer = Trainer::new(&model, &optimizer, loss).epochs(2).clip_norm(0.5).progress(false);
+        let last = adjust(trainer).fit(&data.shuffle(0))?.pop().unwrap();
+        let figures = Tensor::new([last.steps as f64, last.train["loss"], last.train["x"]]);
+        Ok::<_, Error>(Tensor::concat(&[model.weight.read().reshape([2]), figures], 0))
+    };
+    let group = gradtape::device::ReplicaGroup::parallel(&[0, 1].map(gradtape::device::Device::cpu)).unwrap();
+    let whole = train(12, &|trainer| trainer).unwrap();
+    assert_relative_eq!(train(4, &|it| it.accumulate(3)).unwrap(), whole, epsilon = 1e-12);
+    assert_relative_eq!(train(4, &|it| it.accumulate(3).traced()).unwrap(), whole, epsilon = 1e-12);
+    assert_relative_eq!(train(4, &|it| it.accumulate(3).replicas(&group)).unwrap(), whole, epsilon = 1e-12);
+
+    train(4, &|it| it.accumulate(3).steps(3).checkpoint("mem://accumulated")).unwrap();
+    let other = train(4, &|it| it.accumulate(2).checkpoint("mem://accumulated"));
+    assert_says(other.unwrap_err(), &["3 batches to a step", "2 batches to a step"]);
+    assert_eq!(train(4, &|it| it.accumulate(3).checkpoint("mem://accumulated")), train(4, &|it| it.accumulate(3)));
+}
