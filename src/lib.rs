@@ -57,6 +57,7 @@ pub use gradients::{register_gradient, register_no_gradient};
 pub use half::{bf16, f16};
 pub use kernels::threads::{set_thread_count, thread_count, with_thread_count};
 pub use ndarray;
+pub use ops::grid_sample::GridOptions;
 pub use ops::linalg::Triangle;
 pub use ops::loss::{BceOptions, CrossEntropyOptions, Reduction};
 pub use ops::pooling::Pool;

@@ -31,6 +31,7 @@ static FAMILIES: &[&[&Op]] = &[
     ops::reduce::OPS,
     ops::resize::OPS,
     ops::scans::OPS,
+    ops::scatter::OPS,
     ops::slicing::OPS,
     ops::softmax::OPS,
     ops::sorting::OPS,

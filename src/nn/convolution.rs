@@ -65,11 +65,17 @@ convolutions! {
     /// ```
     Conv2d: conv2d, 2, false, "[outputs, inputs / groups, height, width]";
 
+    /// A convolution through `[batch, channels, depth, height, width]`.
+    Conv3d: conv3d, 3, false, "[outputs, inputs / groups, depth, height, width]";
+
     /// A transposed convolution over `[batch, channels, length]`.
     ConvTranspose1d: conv_transpose1d, 1, true, "[inputs, outputs / groups, kernel]";
 
     /// A transposed convolution over `[batch, channels, height, width]`.
     ConvTranspose2d: conv_transpose2d, 2, true, "[inputs, outputs / groups, height, width]";
+
+    /// A transposed convolution through `[batch, channels, depth, height, width]`.
+    ConvTranspose3d: conv_transpose3d, 3, true, "[inputs, outputs / groups, depth, height, width]";
 }
 
 #[track_caller]

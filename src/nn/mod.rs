@@ -36,13 +36,13 @@ mod summary;
 mod transformer;
 
 pub use attention::MultiHeadAttention;
-pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+pub use convolution::{Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d};
 pub use dense::{Embedding, Linear};
 pub use dropout::Dropout;
 pub use layer::{Layer, Mode};
 pub use module_ext::ModuleExt;
 pub use normalization::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
-pub use pooling::{AdaptiveAvgPool2d, AvgPool2d, Flatten, MaxPool1d, MaxPool2d};
+pub use pooling::{AdaptiveAvgPool2d, AvgPool2d, AvgPool3d, Flatten, MaxPool1d, MaxPool2d, MaxPool3d};
 pub use recurrent::{Gru, Lstm, RecurrentOptions};
 pub use sequential::Sequential;
 pub use summary::Summary;

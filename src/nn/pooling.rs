@@ -29,7 +29,7 @@ macro_rules! pools {
     )+};
 }
 
-pools!(MaxPool1d max_pool1d, MaxPool2d max_pool2d, AvgPool2d avg_pool2d);
+pools!(MaxPool1d max_pool1d, MaxPool2d max_pool2d, MaxPool3d max_pool3d, AvgPool2d avg_pool2d, AvgPool3d avg_pool3d);
 
 /// [`Tensor::adaptive_avg_pool2d`] as a layer.
 #[derive(Clone, Debug)]

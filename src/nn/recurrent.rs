@@ -177,7 +177,7 @@ impl Stack {
         mode: Mode,
         step: Recurrence<N>,
     ) -> (Tensor, [Tensor; N]) {
-        let &[batch, time @ 1.., _] = x.shape() else {
+        let &[batch, time @ (1..), _] = x.shape() else {
             panic!("a recurrent layer needs [batch, time, features] with some time steps, but got {:?}", x.shape())
         };
         let shape = [self.cells.len(), batch, self.cells[0][1].shape()[1]];
@@ -191,7 +191,7 @@ impl Stack {
 
         // Time comes first inside, so that each step's rows are together.
         let (mut x, mut last) = (x.transpose(0, 1), Vec::new());
-        let real = lengths.map(|lengths| real_steps(lengths, time, batch));
+        let real = lengths.map(|lengths| real_steps(lengths, time, batch).placed_like(&x));
         if let Some(real) = &real {
             // Even a NaN in the padding must not reach the weights' gradients.
             x = real.select(x, 0.0);
@@ -220,8 +220,7 @@ fn real_steps(lengths: &Tensor, time: usize, batch: usize) -> Tensor {
     let fits = lengths.dtype().is_integer() && lengths.shape() == [batch];
     assert!(fits, "the lengths must be [{batch}] integers, but are {}", lengths.spec());
     let lengths = lengths.check_range(0.0, time as f64, "lengths").or_panic().cast(DType::I64);
-    let times = Tensor::from(Vec::from_iter(0..time as i64)).to_device(&lengths.device());
-    times.reshape([time, 1, 1]).lt(lengths.reshape([batch, 1]))
+    lengths.positions(time).reshape([time, 1, 1]).lt(lengths.reshape([batch, 1]))
 }
 
 /// Runs one cell over `[time, batch, features]`, and returns its hidden values at each time.

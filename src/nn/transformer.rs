@@ -143,7 +143,8 @@ impl TransformerBlock {
     }
 
     /// The same for sequences that are padded to one length. `real` is `[batch, positions]` of `bool`, and false for
-    /// padding, which no position then sees.
+    /// padding, which no position then sees. To apply a mask too, give [`forward_masked`](Self::forward_masked)
+    /// `mask.logical_and(real.unsqueeze(1).unsqueeze(1))`.
     #[track_caller]
     pub fn forward_padded(&self, x: &Tensor, real: &Tensor, mode: Mode) -> Tensor {
         self.run(x, hiding_padding(Some(real), x), mode)
@@ -259,12 +260,34 @@ impl DecoderBlock {
         real_memory: Option<&Tensor>,
         mode: Mode,
     ) -> Tensor {
-        let x = self.wiring.attend(&self.self_attn, &self.norm1, x, hiding_padding(real, x), mode);
+        self.run(x, hiding_padding(real, x), memory, hiding_padding(real_memory, memory), mode)
+    }
+
+    /// The same with a mask for either attention, as [`MultiHeadAttention::forward`] describes it.
+    #[track_caller]
+    pub fn forward_masked(
+        &self,
+        x: &Tensor,
+        mask: Option<&Tensor>,
+        memory: &Tensor,
+        memory_mask: Option<&Tensor>,
+        mode: Mode,
+    ) -> Tensor {
+        self.run(x, masking(mask), memory, masking(memory_mask), mode)
+    }
+
+    #[track_caller]
+    fn run(&self, x: &Tensor, own: AttentionOptions, memory: &Tensor, recall: AttentionOptions, mode: Mode) -> Tensor {
+        let x = self.wiring.attend(&self.self_attn, &self.norm1, x, own, mode);
         let query = self.wiring.before(&self.norm2, &x);
-        let recalled = self.multihead_attn.forward(&query, memory, memory, hiding_padding(real_memory, memory), mode);
+        let recalled = self.multihead_attn.forward(&query, memory, memory, recall, mode);
         let x = self.wiring.after(&self.norm2, &recalled, &x, mode);
         self.wiring.perceptron([&self.linear1, &self.linear2], &self.norm3, &x, mode)
     }
+}
+
+fn masking(mask: Option<&Tensor>) -> AttentionOptions {
+    mask.into_iter().fold(AttentionOptions::new(), AttentionOptions::mask)
 }
 
 #[track_caller]

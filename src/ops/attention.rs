@@ -1,8 +1,12 @@
 //! Scaled dot-product attention.
 
+use std::fmt;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+
 use super::batching::Batched;
 use super::batching::moved;
-use super::decomposing::{filled, widened};
+use super::decomposing::{filled, repeat_each, widened};
 use super::{Keep, Operand, or_refuse, same_float};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
 use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run_all};
@@ -47,6 +51,17 @@ pub struct AttentionOptions {
     causal: bool,
     offset: usize,
     scale: Option<f64>,
+    pub(crate) dropout: Option<WeightDropout>,
+}
+
+/// What drops some weights. It is a closure because generators are made above the ops.
+#[derive(Clone)]
+pub(crate) struct WeightDropout(pub(crate) Arc<dyn Fn(&Tensor) -> Tensor + Send + Sync + RefUnwindSafe>);
+
+impl fmt::Debug for WeightDropout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Dropout")
+    }
 }
 
 impl AttentionOptions {
@@ -103,8 +118,8 @@ impl Tensor {
     /// The leading axes broadcast. With `[batch, heads, positions, features]`, keys and values may also have fewer
     /// heads than the queries, and then each serves a run of neighbouring query heads.
     ///
-    /// The scores are never stored, so memory is linear in the sequence, for the gradient too. Only higher derivatives
-    /// and the gradient of a mask build the whole matrix.
+    /// The scores are never stored, so memory is linear in the sequence, for the gradient too. Only dropout, higher
+    /// derivatives and the gradient of a mask build the whole matrix.
     ///
     /// ```
     /// # use gradtape::prelude::*;
@@ -123,22 +138,44 @@ impl Tensor {
     /// The weights that [`attention`](Self::attention) gives each key, `[.., queries, keys]`, to look at or to drop out.
     ///
     /// # Panics
-    /// If the shapes or dtypes do not fit each other. Keys need one head, or as many as the queries.
+    /// If the shapes or dtypes do not fit each other.
     #[track_caller]
     pub fn attention_weights(&self, key: impl Operand, options: AttentionOptions) -> Tensor {
         let key = key.into_input(self.dtype());
         let given: Vec<&Tensor> = [self, &key, &key].into_iter().chain(&options.mask).collect();
         let checked = leading_axes(&given).and_then(|_| same_float(&[self.spec(), key.spec()]));
         or_refuse("AttentionWeights", &given, checked);
-        let seen = Seen::new(self, &key, options.mask.as_ref(), options.causal.then_some(options.offset));
-        let scores = (seen.queries(self.widened()) * options.scale_for(self)).matmul(seen.keys(key.widened()).t());
-        seen.weights(scores).into_dtype(self.dtype())
+        self.widened_weights(&key, &options).0.into_dtype(self.dtype())
+    }
+
+    #[track_caller]
+    fn widened_weights(&self, key: &Tensor, options: &AttentionOptions) -> (Tensor, Seen) {
+        let seen = Seen::new(self, key, options.mask.as_ref(), options.causal.then_some(options.offset));
+        let keys = seen.keys(self.for_each_head(key.widened()));
+        let weights = seen.weights((seen.queries(self.widened()) * options.scale_for(self)).matmul(keys.t()));
+        (if let Some(dropout) = &options.dropout { dropout.0(&weights) } else { weights }, seen)
+    }
+
+    /// Keys or values whose heads each serve a run of these queries' heads, with one for each.
+    #[track_caller]
+    fn for_each_head(&self, shared: Tensor) -> Tensor {
+        match (self.shape(), shared.shape()) {
+            (&[.., heads, _, _], &[.., fewer, _, _]) if (2..heads).contains(&fewer) => {
+                repeat_each(&shared, shared.rank() - 3, heads / fewer)
+            }
+            _ => shared,
+        }
     }
 
     #[track_caller]
     fn attended(&self, key: &Tensor, value: &Tensor, options: AttentionOptions) -> Tensor {
         let given: Vec<&Tensor> = [self, key, value].into_iter().chain(&options.mask).collect();
         let [leading, key_leading] = or_refuse("Attention", &given, leading_axes(&given));
+        if options.dropout.is_some() {
+            or_refuse("Attention", &given, same_float(&[self.spec(), key.spec(), value.spec()]));
+            let (weights, seen) = self.widened_weights(key, &options);
+            return weights.matmul(seen.keys(self.for_each_head(value.widened()))).into_dtype(self.dtype());
+        }
         let scale = options.scale_for(self);
         let mut inputs = vec![with_four_axes(self, &leading)];
         inputs.extend([with_four_axes(key, &key_leading), with_four_axes(value, &key_leading)]);

@@ -147,7 +147,7 @@ impl ConvOptions {
         Ok(attrs)
     }
 
-    fn to_attrs(&self, kernel: &[usize], transposed: bool) -> Result<Attrs> {
+    pub(super) fn to_attrs(&self, kernel: &[usize], transposed: bool) -> Result<Attrs> {
         let axes = kernel.len();
         let per_axis = |name: &str, values: &[i64], least: i64| {
             ensure!(

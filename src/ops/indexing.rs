@@ -11,7 +11,9 @@ use super::slicing::{SLICE_ASSIGN, range_attrs};
 use super::{AXIS, Operand, same_dtype};
 use crate::eager::facts::Share::{Cut, Whole};
 use crate::eager::facts::{AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, attrs, define_ops, run, run_with_optional, try_run};
+use crate::eager::{
+    AttrType, Attrs, Batch, Call, Input, Op, Primitive, attrs, define_ops, run, run_with_optional, try_run,
+};
 use crate::error::{Error, OrPanic, Result, ensure, error};
 use crate::kernels::lookup::{self, Rows};
 use crate::tensor::{Convert, DType, Element, Spec, Tensor, layout, with_element};
@@ -144,13 +146,8 @@ impl Tensor {
     /// If an index is negative or past the end.
     #[track_caller]
     pub fn scatter_add(&self, indices: impl Operand, values: impl Operand, axis: isize) -> Tensor {
-        let (indices, mut values) = (indices.into_input(DType::I64), values.into_input(self.dtype()));
-        let covers = values.shape().iter().zip(indices.shape()).all(|(size, needed)| size >= needed);
-        if values.rank() == 0 {
-            values = values.into_owned().placed_like(self).broadcast_to(indices.shape()).into();
-        } else if values.rank() == indices.rank() && covers && values.shape() != indices.shape() {
-            values = values.slice(indices.shape().iter().map(|&size| [0, size as isize, 1]).collect::<Vec<_>>()).into();
-        }
+        let indices = indices.into_input(DType::I64);
+        let values = like_indices(values.into_input(self.dtype()), &indices, self);
         run(&SCATTER_ADD, [self.into(), indices, values], attrs!(axis = axis))
     }
 
@@ -161,6 +158,19 @@ impl Tensor {
     #[track_caller]
     pub fn one_hot(&self, classes: usize, dtype: DType) -> Tensor {
         run(&ONE_HOT, [self.into()], attrs!(classes = classes, dtype = dtype))
+    }
+}
+
+/// Values to scatter into `target`: a scalar repeated, or the start of a larger tensor.
+#[track_caller]
+pub(super) fn like_indices<'a>(values: Input<'a>, indices: &Tensor, target: &Tensor) -> Input<'a> {
+    let covers = values.shape().iter().zip(indices.shape()).all(|(size, needed)| size >= needed);
+    if values.rank() == 0 {
+        values.into_owned().placed_like(target).broadcast_to(indices.shape()).into()
+    } else if values.rank() == indices.rank() && covers && values.shape() != indices.shape() {
+        values.slice(indices.shape().iter().map(|&size| [0, size as isize, 1]).collect::<Vec<_>>()).into()
+    } else {
+        values
     }
 }
 
@@ -270,7 +280,7 @@ fn taken_rows(call: &Call) -> Result<(Tensor, usize)> {
     Ok((rows?, inner))
 }
 
-fn gathered_elements(call: &Call) -> Result<(Tensor, usize)> {
+pub(super) fn gathered_elements(call: &Call) -> Result<(Tensor, usize)> {
     let (shape, sizes) = (with_an_axis(call.input(0).shape()), with_an_axis(call.input(1).shape()));
     let (axis, last) = (axis_index(call.attrs.int("axis"), shape.len())?, shape.len() - 1);
     let mut strides = layout::row_major(shape);
@@ -380,7 +390,7 @@ fn add_in_range(op: &'static Op, x: &Tensor, indices: &Tensor, values: &Tensor, 
 
 /// For `Gather` and `ScatterAdd`: the tensor and the asserted indices, each with an axis at least; that axis; and the
 /// ranges of the tensor that the indices reach.
-fn gathering(inputs: &[Tensor], attrs: &Attrs) -> Result<(Tensor, Tensor, usize, Vec<[isize; 3]>)> {
+pub(super) fn gathering(inputs: &[Tensor], attrs: &Attrs) -> Result<(Tensor, Tensor, usize, Vec<[isize; 3]>)> {
     let [x, indices] = [0, 1].map(|index| inputs[index].reshape(with_an_axis(inputs[index].shape())));
     let axis = axis_index(attrs.int("axis"), x.rank())?;
     let reach = replacing_axis(indices.shape(), axis, &[x.shape()[axis]]);

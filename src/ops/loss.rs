@@ -11,7 +11,7 @@ use crate::tensor::{DType, Tensor, layout};
 
 impl Reduction {
     #[track_caller]
-    fn apply(self, terms: Tensor, dtype: DType) -> Tensor {
+    pub(super) fn apply(self, terms: Tensor, dtype: DType) -> Tensor {
         let loss = match self {
             Self::Mean => terms.mean(..),
             Self::Sum => terms.sum(..),
@@ -203,6 +203,67 @@ impl Tensor {
     pub fn mse_with(&self, target: impl Operand, reduction: Reduction) -> Tensor {
         let (x, target) = self.paired("Mse", target);
         reduction.apply((x - target).square(), self.dtype())
+    }
+
+    /// The mean absolute error.
+    ///
+    /// # Panics
+    /// As [`mse`](Self::mse) does.
+    #[track_caller]
+    pub fn l1(&self, target: impl Operand) -> Tensor {
+        self.l1_with(target, Reduction::Mean)
+    }
+
+    /// [`l1`](Self::l1) with another reduction.
+    ///
+    /// # Panics
+    /// As `l1` does.
+    #[track_caller]
+    pub fn l1_with(&self, target: impl Operand, reduction: Reduction) -> Tensor {
+        let (x, target) = self.paired("L1", target);
+        reduction.apply((x - target).abs(), self.dtype())
+    }
+
+    /// The mean of `target · (log(target) - self)`, for these log-probabilities and a `target` of probabilities. As in
+    /// PyTorch it is a mean over all elements: the Kullback-Leibler divergence itself is the sum over the classes.
+    ///
+    /// # Panics
+    /// As [`mse`](Self::mse) does.
+    #[track_caller]
+    pub fn kl_div(&self, target: impl Operand) -> Tensor {
+        self.kl_div_with(target, Reduction::Mean)
+    }
+
+    /// [`kl_div`](Self::kl_div) with another reduction.
+    ///
+    /// # Panics
+    /// As `kl_div` does.
+    #[track_caller]
+    pub fn kl_div_with(&self, target: impl Operand, reduction: Reduction) -> Tensor {
+        let (log_q, p) = self.paired("KlDiv", target);
+        reduction.apply(p.xlogy(&p) - log_q.weighted_by(&p), self.dtype())
+    }
+
+    /// The cosine of the angle between the vectors along an axis of two tensors, which broadcast. A length counts as at
+    /// least 10⁻⁸.
+    ///
+    /// # Panics
+    /// If the dtypes are not one float, or the shapes do not broadcast.
+    #[track_caller]
+    pub fn cosine_similarity(&self, other: impl Operand, axis: isize) -> Tensor {
+        let other = other.into_input(self.dtype());
+        let shape = same_float(&[self.spec(), other.spec()]).and(layout::broadcast_shapes(self.shape(), other.shape()));
+        let shape = or_refuse("CosineSimilarity", &[self, &other], shape);
+        let [a, b] = [self.widened().broadcast_to(&shape), other.widened().broadcast_to(&shape)];
+        let axis = a.axis_for("CosineSimilarity", axis) as isize;
+        (a.direction(axis) * b.direction(axis)).sum(axis).into_dtype(self.dtype())
+    }
+
+    /// Vectors of length 1. Large ones are scaled down first, since their lengths may overflow.
+    #[track_caller]
+    fn direction(&self, axis: isize) -> Tensor {
+        let scaled = self / self.stop_gradient().norm(f64::INFINITY, Keep(axis)).maximum(1.0);
+        &scaled / scaled.norm(2.0, Keep(axis)).maximum(1e-8)
     }
 
     /// The mean Huber loss: half the squared error up to `delta`, and growing linearly from there.

@@ -140,13 +140,13 @@ impl Pool {
         Ok(attrs!(window = window, stride = stride, padding = padding, ceil_mode = self.ceil_mode))
     }
 
-    fn max_attrs(&self, axes: usize) -> Result<Attrs> {
+    pub(super) fn max_attrs(&self, axes: usize) -> Result<Attrs> {
         let applies = self.count_include_pad && self.divisor_override.is_none();
         ensure!(applies, "count_include_pad and divisor_override apply to averages only");
         Ok(self.attrs(axes)?.with("dilation", per_axis("dilation", &self.dilation, axes)?))
     }
 
-    fn average_attrs(&self, axes: usize) -> Result<Attrs> {
+    pub(super) fn average_attrs(&self, axes: usize) -> Result<Attrs> {
         ensure!(self.dilation.iter().all(|&dilation| dilation == 1), "dilation applies to maxima only");
         ensure!(self.divisor_override != Some(0), "divisor_override must not be 0");
         let attrs = self.attrs(axes)?.with("count_include_pad", self.count_include_pad);

@@ -1,10 +1,13 @@
 //! Dropout.
 
+use std::sync::Arc;
+
 use super::Rng;
 use super::rng::RANDOM_UNIFORM;
 use crate::eager::{attrs, refuse, run};
 use crate::error::error;
-use crate::ops::same_float;
+use crate::ops::attention::WeightDropout;
+use crate::ops::{AttentionOptions, same_float};
 use crate::tensor::Tensor;
 
 impl Tensor {
@@ -36,5 +39,20 @@ impl Tensor {
         let kept = run(&RANDOM_UNIFORM, [rng.next_stream().placed_like(self).into()], draw).placed_like(self).ge(p);
         let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
         (kept.select(self.widened(), 0.0) * scale).into_dtype(self.dtype())
+    }
+}
+
+impl AttentionOptions {
+    /// Applies [`Tensor::dropout`] to the weights, which then are stored: one for each query and key. A hidden value that
+    /// is not finite stays hidden only if no query sees it.
+    ///
+    /// # Panics
+    /// If `p` is not from 0 to 1.
+    #[track_caller]
+    pub fn dropout(mut self, p: f64, rng: &Rng) -> Self {
+        assert!((0.0..=1.0).contains(&p), "the probability of dropout must be from 0 to 1, but is {p}");
+        let rng = rng.clone();
+        self.dropout = (p > 0.0).then(|| WeightDropout(Arc::new(move |weights| weights.dropout(p, &rng))));
+        self
     }
 }

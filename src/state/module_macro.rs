@@ -1,6 +1,7 @@
 //! The macro that implements `Module`.
 
-/// Implements [`Module`](crate::Module) for a struct, from the names of its fields. Those that hold no variables go under `skip`.
+/// Implements [`Module`](crate::Module) for a struct, from the names of its fields. Those that hold no variables go
+/// under `skip`.
 ///
 /// ```
 /// use gradtape::prelude::*;
@@ -21,8 +22,8 @@
 /// assert_eq!(Stack { layers: vec![dense] }.named_variables()[0].0, "layers.0.weight");
 /// ```
 ///
-/// Generics are written as on the struct. A type parameter with no bound is taken to be [`State`](crate::State). The
-/// fields of a tuple struct are named by number.
+/// Generics are written as after `impl`, with all their bounds inside the brackets. A type parameter with no bound is
+/// taken to be [`State`](crate::State). The fields of a tuple struct are named by number.
 ///
 /// ```
 /// use std::collections::BTreeMap;

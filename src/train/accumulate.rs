@@ -1,73 +1,70 @@
 //! One step from several batches.
 
-use std::collections::HashMap;
-
 use super::Loss;
-use super::metrics::{LOSS, examples_in};
+use super::metrics::examples_in;
 use super::outcome::Outcome;
-use crate::{DType, Gradients, Result, Tensor, TensorId, Variable, no_grad};
+use crate::{DType, Gradients, Reduction, Result, Tensor, Variable, no_grad};
 
-/// What `work` would give for all the batches as one, if its loss is a mean over the rows.
-pub(super) fn mean_over(batches: &[&[Tensor]], work: &dyn Fn(&[Tensor]) -> Result<Outcome>) -> Result<Outcome> {
-    let examples: usize = batches.iter().map(|batch| examples_in(batch)).sum();
-    let (mut figures, mut sums) = (Figures::default(), Sums::default());
+/// What `work` would give for all the batches as one.
+pub(super) fn as_one(batches: &[&[Tensor]], work: &dyn Fn(&[Tensor]) -> Result<Outcome>) -> Result<Outcome> {
+    let mut sums: Option<Sums> = None;
     for batch in batches {
-        let (Outcome { loss, gradients, .. }, share) = (work(batch)?, examples_in(batch) as f64 / examples as f64);
-        no_grad(|| {
-            figures.add(loss, share);
-            sums.add(gradients, share);
-        });
+        let outcome = work(batch)?;
+        no_grad(|| sums.get_or_insert_with(|| Sums::like(&outcome)).add(outcome, examples_in(batch) as f64));
     }
-    Ok(no_grad(|| Outcome { loss: figures.means(), gradients: sums.into_gradients(), tally: Default::default() }))
+    Ok(no_grad(|| sums.expect("a step has a batch").into_outcome()))
 }
 
-/// The loss and then each metric: its weighted sum, and the share of the examples that it was reported for.
-#[derive(Default)]
-struct Figures(Vec<(String, Tensor, f64)>);
-
-impl Figures {
-    fn add(&mut self, loss: Loss, share: f64) {
-        for (name, value) in [(LOSS.to_owned(), loss.value)].into_iter().chain(loss.metrics) {
-            let term = value.cast(DType::F64) * share;
-            match self.0.iter_mut().find(|figure| figure.0 == name) {
-                Some((_, sum, covered)) => (*sum, *covered) = (&*sum + term, *covered + share),
-                None => self.0.push((name, term, share)),
-            }
-        }
-    }
-
-    fn means(self) -> Loss {
-        let mut means = self.0.into_iter().map(|(name, sum, covered)| (name, sum / covered));
-        let (_, value) = means.next().expect("the loss comes first");
-        Loss { value, metrics: means.collect() }
-    }
-}
-
-/// A parameter that only some batches used has a gradient of zero in the others.
-#[derive(Default)]
+/// Weighted sums over the batches so far.
 struct Sums {
-    sums: Vec<(String, Variable, Tensor)>,
-    places: HashMap<TensorId, usize>,
+    /// `Sum` for a loss that adds up, `Mean` for one over the labels that count, and `None` for one over rows.
+    reduction: Option<Reduction>,
+    rows: f64,
+    weight: Tensor,
+    loss: Tensor,
+    /// Each with the number of rows that it was reported for.
+    metrics: Vec<(String, Tensor, f64)>,
+    /// A parameter that only some batches used has a gradient of zero in the others.
+    gradients: Gradients,
 }
 
 impl Sums {
-    fn add(&mut self, gradients: Gradients, share: f64) {
-        for (name, variable, gradient) in gradients {
-            // Halves would lose the later batches to rounding.
-            let term = if gradient.dtype() == DType::F64 { gradient } else { gradient.cast(DType::F32) } * share;
-            let place = *self.places.entry(variable.id()).or_insert(self.sums.len());
-            match self.sums.get_mut(place) {
-                Some((_, _, sum)) => *sum = term + &*sum,
-                None => self.sums.push((name, variable, term)),
-            }
-        }
+    fn like(first: &Outcome) -> Self {
+        let reduction = if first.loss.is_sum { Some(Reduction::Sum) } else { first.tally.reduction };
+        let (weight, loss) = (Tensor::new(0.0), Tensor::new(0.0));
+        Self { reduction, rows: 0.0, weight, loss, metrics: vec![], gradients: Gradients::default() }
     }
 
-    fn into_gradients(self) -> Gradients {
-        let narrowed = |(name, variable, sum): (String, Variable, Tensor)| {
-            let gradient = sum.cast(variable.dtype());
-            (name, variable, gradient)
+    fn add(&mut self, Outcome { loss, gradients, tally }: Outcome, rows: f64) {
+        let weight = match (self.reduction, tally.means.filter(|_| tally.reduction == Some(Reduction::Mean))) {
+            (Some(Reduction::Sum), _) => Tensor::new(1.0),
+            (Some(Reduction::Mean), Some(means)) => means.at((0, 1)),
+            // Its loss has other terms than the first had, so its rows count as the earlier ones did.
+            (Some(Reduction::Mean), None) => &self.weight * (rows / self.rows),
+            _ => Tensor::new(rows),
         };
-        self.sums.into_iter().map(narrowed).collect()
+        self.loss += loss.value.cast(DType::F64) * &weight;
+        for (name, value) in loss.metrics {
+            match self.metrics.iter_mut().find(|metric| metric.0 == name) {
+                Some((_, sum, covered)) => (*sum, *covered) = (&*sum + value * rows, *covered + rows),
+                None => self.metrics.push((name, value * rows, rows)),
+            }
+        }
+        // Halves would lose the later batches to rounding.
+        let terms = gradients.map(|gradient| gradient.widened() * weight.cast(gradient.dtype().widened()));
+        self.gradients = std::mem::take(&mut self.gradients).into_iter().chain(terms).collect();
+        self.weight += weight;
+        self.rows += rows;
+    }
+
+    fn into_outcome(self) -> Outcome {
+        let total = if self.reduction == Some(Reduction::Sum) { Tensor::new(1.0) } else { self.weight };
+        let mean = |entry: (String, Variable, Tensor)| {
+            let (dtype, divisor) = (entry.1.dtype(), total.cast(entry.2.dtype()));
+            Gradients::from_iter([entry]).map(|sum| (sum / &divisor).into_dtype(dtype))
+        };
+        let gradients = self.gradients.into_iter().flat_map(mean).collect();
+        let metrics = self.metrics.into_iter().map(|(name, sum, rows)| (name, sum / rows)).collect();
+        Outcome { loss: Loss { metrics, ..Loss::new(self.loss / total) }, gradients, tally: Default::default() }
     }
 }

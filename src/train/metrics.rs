@@ -32,7 +32,8 @@ impl Loss {
         Self { value, metrics: Vec::new(), is_sum: false }
     }
 
-    /// A scalar that is a sum over the batch, so that [replicas](super::Trainer::replicas) add theirs up.
+    /// A scalar that is a sum over the batch, so that [replicas](super::Trainer::replicas) and
+    /// [accumulated](super::Trainer::accumulate) batches add theirs up.
     pub fn sum(value: Tensor) -> Self {
         Self { is_sum: true, ..Self::new(value) }
     }

@@ -9,7 +9,7 @@ use crate::{Gradients, Tensor};
 pub(super) struct Outcome {
     pub(super) loss: Loss,
     pub(super) gradients: Gradients,
-    /// It is empty except for a shard.
+    /// It is empty except for a part of a step: a shard, or one of several batches.
     pub(super) tally: Tally,
 }
 

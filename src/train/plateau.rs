@@ -5,6 +5,9 @@ use super::{Callback, EpochReport, Run, invalid};
 use crate::optim::Optimizer;
 use crate::{Result, Variable, no_grad};
 
+/// PyTorch's `eps`: a smaller change of the rate is not made.
+const LEAST_CHANGE: f64 = 1e-8;
+
 /// A [`Callback`] that lowers the learning rate when a metric has stopped improving, as PyTorch's `ReduceLROnPlateau`.
 ///
 /// It follows the metric of the validation data or, without any, of training. A resumed run goes on as an unbroken one.
@@ -91,7 +94,7 @@ impl ReduceOnPlateau {
         Self { cooldown, ..self }
     }
 
-    /// The least that it lowers the rate to: 0 by default.
+    /// The least that it lowers the rate to: 0 by default. It makes no change of 10⁻⁸ or less.
     pub fn min_rate(self, min_rate: f64) -> Self {
         Self { min_rate, ..self }
     }
@@ -129,7 +132,10 @@ impl Callback for ReduceOnPlateau {
 
     fn on_epoch(&mut self, _: &Run, epoch: &EpochReport) -> Result<()> {
         if self.observe(epoch)? {
-            no_grad(|| self.rate.assign((&self.rate * self.factor).maximum(self.min_rate).minimum(&self.rate)));
+            no_grad(|| {
+                let lower = (&self.rate * self.factor).maximum(self.min_rate);
+                self.rate.assign((&self.rate - &lower).gt(LEAST_CHANGE).select(lower, &self.rate));
+            });
         }
         Ok(())
     }

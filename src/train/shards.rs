@@ -43,8 +43,8 @@ impl Replicas {
             let dealt = deal(group, job.batch);
             self.agree(dealt.and_then(|dealt| dealt.into_iter().enumerate().map(round).collect::<Result<Vec<_>>>()))
         };
-        let mut rounds = run(&[])?;
-        let weights = match weigh(self, group, &rounds)? {
+        let (mut rounds, mut tally) = (run(&[])?, Default::default());
+        let weights = match weigh(self, group, &rounds, &mut tally)? {
             Weighing::By(weights) => weights,
             Weighing::Again(wholes) => {
                 rounds.clear();
@@ -66,7 +66,7 @@ impl Replicas {
 
         let (of_loss, of_rows) = (weighted(group, &rounds, weights)?, weighted(group, &rounds, by_rows(&rounds))?);
         let gradients = no_grad(|| self.mean_gradients(group, job.model, &of_loss))?;
-        Ok(Outcome { loss: no_grad(|| mean_loss(group, &of_loss, &of_rows))?, gradients, tally: Default::default() })
+        Ok(Outcome { loss: no_grad(|| mean_loss(group, &of_loss, &of_rows))?, gradients, tally })
     }
 
     fn mean_gradients(&self, group: &ReplicaGroup, model: &dyn Module, rounds: &Weighted) -> Result<Gradients> {

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::accumulate::mean_over;
+use super::accumulate::as_one;
 use super::outcome::Outcome;
 use super::replicas::Replicas;
 use super::shards::Job;
@@ -62,13 +62,15 @@ impl Stepper<'_> {
 
     fn differentiate(&self, batches: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
         if batches.len() == self.batch_len {
-            return self.differentiate_one(batches, state);
+            return self.differentiate_one(batches, state, false);
         }
-        mean_over(&batches.chunks(self.batch_len).collect::<Vec<_>>(), &|batch| self.differentiate_one(batch, state))
+        as_one(&Vec::from_iter(batches.chunks(self.batch_len)), &|batch| self.differentiate_one(batch, state, true))
     }
 
-    fn differentiate_one(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
-        let Some(group) = &self.replicas.group else { return self.differentiate_alone(batch, None) };
+    fn differentiate_one(&self, batch: &[Tensor], state: &[(String, Variable)], is_part: bool) -> Result<Outcome> {
+        let Some(group) = &self.replicas.group else {
+            return self.differentiate_alone(batch, is_part.then(|| Shard::enter(batch, None)).as_ref());
+        };
         let work = |rows: &[Tensor], whole: Option<&Tensor>| {
             let outcome = self.traced(&rows.iter().chain(whole).collect::<Vec<_>>(), &|arguments| {
                 let (rows, whole) = arguments.split_at(batch.len());

@@ -75,8 +75,10 @@ impl<'a, const N: usize> Trainer<'a, N> {
         Self { steps: Some(steps), ..self }
     }
 
-    /// Takes each step from this many batches, with the memory of one. Their gradients are averaged by their numbers of
-    /// rows, so a loss that is a mean over the rows trains as on one large batch. An epoch's last step may have fewer.
+    /// Takes each step from this many batches, with the memory of one. An epoch's last step may have fewer.
+    ///
+    /// It trains as on one large batch if the loss is a mean over the rows, a cross-entropy that ignores some labels, or
+    /// a [sum](super::Loss::sum). Any other loss is averaged by the batches' numbers of rows.
     ///
     /// # Panics
     /// If it is 0.

@@ -2,7 +2,7 @@
 
 use super::outcome::Outcome;
 use super::replicas::Replicas;
-use crate::device::ReplicaGroup;
+use crate::device::{ReplicaGroup, Tally};
 use crate::{Reduction, Result, Tensor};
 
 /// What all local replicas computed at once, and the share of the batch's rows that each one had.
@@ -30,13 +30,20 @@ pub(super) fn by_rows(rounds: &[Round]) -> Vec<Vec<f64>> {
     rounds.iter().map(|round| round.shares.clone()).collect()
 }
 
-pub(super) fn weigh(replicas: &Replicas, group: &ReplicaGroup, rounds: &[Round]) -> Result<Weighing> {
+/// Also tells `whole_tally` what the loss is on the whole batch, if it is a sum or one mean over labels.
+pub(super) fn weigh(
+    replicas: &Replicas,
+    group: &ReplicaGroup,
+    rounds: &[Round],
+    whole_tally: &mut Tally,
+) -> Result<Weighing> {
     let form = |Round { outcome: Outcome { loss, tally, .. }, .. }: &Round| {
         let reduction = if loss.is_sum { Some(Reduction::Sum) } else { tally.reduction };
         (reduction, tally.means.as_ref().map_or(0, |means| means.shape()[0]))
     };
     let (reduction, count) = form(&rounds[0]);
     if reduction == Some(Reduction::Sum) {
+        whole_tally.reduction = reduction;
         let weights = |round: &Round| round.shares.iter().map(|&share| f64::from(share > 0.0)).collect();
         // The other processes make the same call, whatever their losses are.
         return replicas.all_have([-1, 0]).map(|_| Weighing::By(rounds.iter().map(weights).collect()));
@@ -55,6 +62,7 @@ pub(super) fn weigh(replicas: &Replicas, group: &ReplicaGroup, rounds: &[Round])
     };
     let totals = replicas.total((0..count).flat_map(sums).collect())?;
     let whole: Vec<_> = totals.chunks(2).map(|sums| Mean { value: sums[0] / sums[1], count: sums[1] }).collect();
+    (whole_tally.reduction, whole_tally.means) = (reduction, Some(Tensor::new([[whole[0].value, whole[0].count]])));
     let weight = |own: &[Mean], index: usize| own[index].count / whole[index].count;
 
     let mut shards = means.iter().flatten().zip(rounds.iter().flat_map(|round| &round.shares));

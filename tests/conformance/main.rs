@@ -6,12 +6,8 @@ mod case;
 mod derivatives;
 mod ways;
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 
-use flate2::read::MultiGzDecoder;
 use gradtape::Tensor;
 
 use crate::arguments::Arguments;
@@ -23,19 +19,14 @@ type Outcome<T = ()> = Result<T, String>;
 
 #[test]
 fn conformance() {
-    let default = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/conformance/cases.jsonl.gz");
-    let path = std::env::var_os("GRADTAPE_CASES").map_or_else(default, PathBuf::from);
-    let file = File::open(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-    let lines: Result<Vec<_>, _> = BufReader::new(MultiGzDecoder::new(file)).lines().collect();
-    let lines = lines.unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+    let cases = case::read_all();
 
     // Panics are expected of some cases, and are reported with the id for the rest.
     let hook = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| {}));
-    let (mut passed, mut total) = (0, 0);
-    for (number, line) in (1..).zip(&lines).filter(|(_, line)| !line.trim().is_empty()) {
-        total += 1;
-        match Case::parse(line).map_err(|error| format!("line {number}: {error}")).and_then(|case| run(&case)) {
+    let (mut passed, total) = (0, cases.len());
+    for case in cases {
+        match case.and_then(|case| run(&case)) {
             Ok(()) => passed += 1,
             Err(failure) => println!("{failure}"),
         }
@@ -74,6 +65,9 @@ fn check(case: &Case, way: Way) -> Outcome {
     } else {
         outputs.map(|outputs| outputs.into_iter().map(Some).collect())
     };
+    if case.needs_values() && matches!(way, Way::Traced | Way::Decomposed) {
+        return case::refused_by_a_trace(outputs);
+    }
     match (outputs, case.must_fail) {
         (Ok(_), true) => Err("error: the call succeeded".into()),
         // Our own messages begin with the op and its inputs. Any other panic is a bug rather than a refusal.

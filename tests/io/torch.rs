@@ -68,6 +68,7 @@ fn impossible_pickles_are_refused_quickly() {
         (tensor(b"K\x01K\x02\x85K\x01\x85"), "outside its storage"),
         (tensor(b"K\0K\x03\x85\x8a\x08\xff\xff\xff\xff\xff\xff\xff\x7f\x85"), "outside its storage"),
         (tensor(b"K\0K\x02\x85J\xff\xff\xff\xff\x85"), "a size"),
+        (tensor(b"K\0J\xff\xff\xff\x7f\x85K\0\x85"), "expanded by more than"),
         (b"]q\0h\0a".to_vec(), "nest deeper"),
         (doubling, "unfold"),
         (copies, "what the pickle builds"),

@@ -10,6 +10,7 @@ mod gradcheck;
 mod halves;
 mod limits;
 mod linalg;
+mod networks;
 mod products;
 mod programs;
 mod properties;

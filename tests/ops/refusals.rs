@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use gradtape::prelude::*;
 
 #[track_caller]
-fn refused<R>(call: impl FnOnce() -> R, start: &str, why: &str) {
+pub fn refused<R>(call: impl FnOnce() -> R, start: &str, why: &str) {
     let panic = catch_unwind(AssertUnwindSafe(call)).err().expect("the call should be refused");
     let message = panic.downcast_ref::<String>().unwrap();
     assert!(message.starts_with(start) && message.contains(why), "{message}");

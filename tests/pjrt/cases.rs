@@ -3,12 +3,8 @@
 //! `GRADTAPE_SAMPLE` picks some: a number `n` for every `n`th, or names of functions with commas between.
 
 use std::env;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 
-use flate2::read::MultiGzDecoder;
 use gradtape::Result;
 use gradtape::device::Device;
 use gradtape::function::Function;
@@ -16,7 +12,7 @@ use gradtape::prelude::*;
 use rayon::prelude::*;
 
 use crate::arguments::Arguments;
-use crate::case::{Case, Tensors};
+use crate::case::{Case, Tensors, read_all, refused_by_a_trace};
 use crate::derivatives::{self, pull, push};
 use crate::ways::Way;
 use crate::{Outcome, bindings, options, start};
@@ -40,7 +36,7 @@ fn conformance() {
     println!("ops that ran on the host: {on_host:?}");
     println!("conformance: {} of {total} cases pass", total - failures.len());
     assert!(total > 0 && failures.is_empty());
-    let computed = cases.iter().flatten().filter(|case| !case.must_fail).count();
+    let computed = cases.iter().flatten().filter(|case| !case.must_fail && !case.needs_values()).count();
     assert!(client.statistics().executions >= computed, "the cases did not run on the plug-in");
     let is_factorisation = |op: &&str| FACTORISATIONS.iter().any(|name| op.contains(name));
     assert!(on_host.iter().all(is_factorisation), "only factorisations may run on the host");
@@ -50,7 +46,7 @@ fn conformance() {
 #[test]
 fn eager_ops_and_tapes_agree_with_the_cases() {
     let (_, device) = start(&options("eager"));
-    let cases: Vec<_> = read().into_iter().flatten().filter(|case| !case.must_fail).collect();
+    let cases: Vec<_> = read_all().into_iter().flatten().filter(|case| !case.must_fail).collect();
     for case in cases.iter().step_by(cases.len().div_ceil(6)) {
         let scope = device.scope();
         let inputs: Vec<_> = case.inputs.iter().map(|x| x.to_device(&device)).collect();
@@ -67,17 +63,8 @@ fn eager_ops_and_tapes_agree_with_the_cases() {
     }
 }
 
-fn read() -> Vec<Outcome<Case>> {
-    let default = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/conformance/cases.jsonl.gz");
-    let path = env::var_os("GRADTAPE_CASES").map_or_else(default, PathBuf::from);
-    let lines = File::open(&path).and_then(|file| BufReader::new(MultiGzDecoder::new(file)).lines().collect());
-    let lines: Vec<String> = lines.unwrap_or_else(|error| panic!("{}: {error}", path.display()));
-    let numbered = (1..).zip(lines).filter(|(_, line)| !line.trim().is_empty());
-    numbered.map(|(number, line)| Case::parse(&line).map_err(|error| format!("line {number}: {error}"))).collect()
-}
-
 fn sample() -> Vec<Outcome<Case>> {
-    let (cases, sample) = (read().into_iter(), env::var("GRADTAPE_SAMPLE").unwrap_or_else(|_| "1".into()));
+    let (cases, sample) = (read_all().into_iter(), env::var("GRADTAPE_SAMPLE").unwrap_or_else(|_| "1".into()));
     let is_named = |case: &Case| sample.split(',').any(|name| name == case.function);
     match sample.parse() {
         Ok(step) => cases.step_by(step).collect(),
@@ -125,7 +112,11 @@ fn check(case: &Case, way: Way, device: &Device) -> Outcome {
         let _scope = device.scope();
         function.call(&arguments.iter().collect::<Vec<_>>())
     });
-    match (outcome.and_then(|outcome: Result<_>| outcome.map_err(|error| error.to_string())), case.must_fail) {
+    let outcome = outcome.and_then(|outcome: Result<_>| outcome.map_err(|error| error.to_string()));
+    if case.needs_values() {
+        return refused_by_a_trace(outcome);
+    }
+    match (outcome, case.must_fail) {
         (Ok(_), true) => Err("error: the call succeeded".into()),
         // Our own messages begin with the op and its inputs. Any other failure is a bug rather than a refusal.
         (Err(message), true) if message.contains("): ") && !message.contains("compiling") => Ok(()),

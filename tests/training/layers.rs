@@ -42,7 +42,8 @@ fn compare(case: &str, layer: &dyn Module, forward: &dyn Fn(&[Tensor]) -> Vec<Te
 
     assert_matches(case, "output", numbered(outputs).collect());
     let for_layer = for_layer.into_iter().map(|(name, _, gradient)| (name, gradient));
-    assert_matches(case, "gradient", numbered(for_inputs).chain(for_layer).collect());
+    let places = (0..inputs.len()).filter(|&index| inputs[index].dtype().is_float()).map(|index| index.to_string());
+    assert_matches(case, "gradient", places.zip(for_inputs).chain(for_layer).collect());
     let buffers = layer.named_variables().into_iter().filter(|(_, variable)| variable.is_buffer());
     assert_matches(case, "after", buffers.map(|(name, variable)| (name, variable.read())).collect());
 }
@@ -195,9 +196,25 @@ fn padding_masks_and_the_decoder() {
     check("decoder_padded", decoder().dropout(0.0).activation(Tensor::gelu).norm_first(true), |block, x| {
         vec![block.forward_padded(&x[0], Some(&x[2]), &x[1], Some(&x[3]), Mode::Train(&rng))]
     });
+    check("decoder_padded", decoder().causal(false).activation(Tensor::gelu).norm_first(true), |block, x| {
+        let own = Tensor::ones([3, 3], DType::Bool).tril(0).logical_and(x[2].reshape([2, 1, 1, 3]));
+        vec![block.forward_masked(&x[0], Some(&own), &x[1], Some(&x[3].reshape([2, 1, 1, 2])), Mode::Eval)]
+    });
     let (x, ones) = (Tensor::ones([2, 3, 4], DType::F32), Tensor::ones([2, 3], DType::I64));
     crate::assert_says(
         crate::panic_message(|| block().forward_padded(&x, &ones, Mode::Eval)),
         &["of bool", "i64[2, 3]"],
     );
+}
+
+#[test]
+fn volumes() {
+    let (rng, spread) = (Rng::new(0), ConvOptions::new().dilation([2, 1, 1]).groups(2));
+    check_training("conv3d", Conv3d::new(4, 2, [2, 3, 1], spread.clone().stride([2, 1, 1]).padding([1, 0, 1]), &rng));
+    let options = spread.stride([3, 2, 1]).padding([1, 0, 0]).output_padding([2, 1, 0]);
+    check_training("conv_transpose3d", ConvTranspose3d::new(2, 4, 2, options, &rng));
+    let overhanging = |size| Pool::new(size).padding(1).ceil_mode(true);
+    check_training("max_pool3d", MaxPool3d::new(overhanging(2).stride([2, 1, 2]).dilation([2, 1, 1])));
+    check_training("avg_pool3d", AvgPool3d::new(overhanging(3).stride(2).count_include_pad(false)));
+    check_training("avg_pool3d_divided", AvgPool3d::new(Pool::new(2).divisor_override(3)));
 }

@@ -196,3 +196,49 @@ fn accumulated_batches_train_as_one_large_one() {
     assert_says(other.unwrap_err(), &["3 batches to a step", "2 batches to a step"]);
     assert_eq!(train(4, &|it| it.accumulate(3).checkpoint("mem://accumulated")), train(4, &|it| it.accumulate(3)));
 }
+
+#[test]
+fn accumulation_counts_labels_and_adds_up_sums() {
+    let train = |batch_size, is_sum: bool, adjust: &dyn for<'a> Fn(Trainer<'a, 2>) -> Trainer<'a, 2>| {
+        let model = Linear::new(2, 3, &Rng::new(0)).into_dtype(DType::F64);
+        let labels = Tensor::new([0, -100, -100, -100, 1, 2, 2, 0, -100, 1, 1]);
+        let data = TensorDataset::new([Rng::new(1).normal([11, 2], DType::F64), labels]).unwrap();
+        let loss = |[x, y]: &[Tensor; 2], _: Mode| match is_sum {
+            true => Loss::sum(model.forward(x).square().sum(..)),
+            false => Loss::new(model.forward(x).cross_entropy(y)),
+        };
+        let optimizer = Sgd::new(&model, 0.01);
+        let trainer = Trainer::new(&model, &optimizer, loss).progress(false);
+        let loss = adjust(trainer).fit(&Loader::new(data, batch_size)).unwrap()[0].train["loss"];
+        Tensor::concat(&[model.weight.read().flatten(..), Tensor::new([loss])], 0)
+    };
+    let group = gradtape::device::ReplicaGroup::parallel(&[0, 1].map(gradtape::device::Device::cpu)).unwrap();
+    for is_sum in [false, true] {
+        let whole = train(11, is_sum, &|trainer| trainer);
+        assert_relative_eq!(train(1, is_sum, &|it| it.accumulate(11)), whole, epsilon = 1e-12);
+        assert_relative_eq!(train(4, is_sum, &|it| it.accumulate(3).traced()), whole, epsilon = 1e-12);
+        assert_relative_eq!(train(4, is_sum, &|it| it.accumulate(3).replicas(&group)), whole, epsilon = 1e-12);
+    }
+}
+
+#[test]
+fn a_traced_accumulation_skips_what_no_batch_used_and_sees_a_thawed_layer() {
+    let train = |traced: bool| {
+        let model = Linear::new(1, 1, &Rng::new(0)).into_dtype(DType::F64);
+        let (optimizer, bias) = (gradtape::optim::AdamW::new(&model, 0.1), model.bias.as_ref().unwrap());
+        model.weight.set_trainable(false);
+        let data = TensorDataset::new([Tensor::new([[1.0], [-1.0], [-2.0], [-3.0]])]).unwrap();
+        let loss = |[x]: &[Tensor; 1], _: Mode| {
+            let plain = || x.linear(&model.weight, None).square().mean(..);
+            gradtape::function::cond(&x.sum(..).gt(0.0), || model.forward(x).square().mean(..), plain)
+        };
+        let mut biases = Vec::new();
+        let trainer = Trainer::new(&model, &optimizer, loss).accumulate(2).allow_unused(true).epochs(2).progress(false);
+        let trainer =
+            trainer.on_step(|_, _| biases.push(bias.read())).on_epoch(|_, _| model.weight.set_trainable(true));
+        { if traced { trainer.traced() } else { trainer } }.fit(&Loader::new(data, 1)).unwrap();
+        assert!(biases[0] == biases[1] && biases[1] != biases[2] && biases[2] == biases[3], "{biases:?}");
+        Tensor::concat(&[model.weight.read().flatten(..), bias.read()], 0)
+    };
+    assert_relative_eq!(train(true), train(false), epsilon = 1e-12);
+}

@@ -64,6 +64,7 @@ pub(super) fn global(module: &str, name: &str) -> Result<Value> {
         ("numpy", "dtype") => Callable::NumpyType,
         ("numpy.core.multiarray" | "numpy._core.multiarray", "scalar") => Callable::NumpyScalar,
         ("numpy.core.multiarray" | "numpy._core.multiarray", "_reconstruct") => Callable::NumpyArray,
+        ("numpy.core.numeric" | "numpy._core.numeric", "_frombuffer") => Callable::NumpyBuffer,
         ("torch.storage", "UntypedStorage") => return global("torch", "ByteStorage"),
         ("torch" | "torch.cuda", _) => return element(name).map(Value::Element).ok_or_else(|| refusal(module, name)),
         _ => return Err(refusal(module, name)),
@@ -121,6 +122,12 @@ pub(super) fn call(heap: &Heap, callable: Id, arguments: Id) -> Result<Value> {
         }
         (Callable::NumpyType, Some(Value::Text(code)), _) => Ok(Value::NumpyType(code.to_string())),
         (Callable::NumpyScalar, Some(Value::NumpyType(descr)), Some(data)) => array(descr, &[], data),
+        (Callable::NumpyBuffer, Some(data), Some(Value::NumpyType(descr))) => match (argument(2), argument(3)) {
+            (Some(Value::Sequence(shape)), Some(Value::Text(order))) if matches!(&order[..], "C" | "F") => {
+                ordered_array(heap, descr, shape, &order[..] == "F", data)
+            }
+            _ => Err(error!(Unimplemented, "a NumPy array has its axes in another order: save its `copy()`")),
+        },
         _ => Err(malformed("an argument")),
     }
 }
@@ -153,21 +160,23 @@ pub(super) fn build(heap: &mut Heap, target: Id, state: Id) -> Result<()> {
         (
             Value::Callable(Callable::NumpyArray),
             [_, Value::Sequence(shape), Value::NumpyType(descr), Value::Bool(fortran_order), data],
-        ) => {
-            let mut shape = shape.iter().map(|&size| heap.size(size)).collect::<Result<Vec<_>>>()?;
-            let mut axes = Vec::from_iter(0..shape.len());
-            if *fortran_order {
-                shape.reverse();
-                axes.reverse();
-            }
-            match array(descr, &shape, data)? {
-                Value::Array(tensor) => Value::Array(tensor.permuted(&axes)),
-                other => other,
-            }
-        }
+        ) => ordered_array(heap, descr, shape, *fortran_order, data)?,
         _ => return Err(malformed("a state")),
     };
     Ok(())
+}
+
+fn ordered_array(heap: &Heap, descr: &str, shape: &[Id], fortran_order: bool, data: &Value) -> Result<Value> {
+    let mut shape = shape.iter().map(|&size| heap.size(size)).collect::<Result<Vec<_>>>()?;
+    let mut axes = Vec::from_iter(0..shape.len());
+    if fortran_order {
+        shape.reverse();
+        axes.reverse();
+    }
+    Ok(match array(descr, &shape, data)? {
+        Value::Array(tensor) => Value::Array(tensor.permuted(&axes)),
+        other => other,
+    })
 }
 
 /// NumPy's data. It is only ever beside the tensors, so its integers are always widened, and other dtypes passed over.

@@ -11,6 +11,10 @@ use crate::io::zip::{Member, skip};
 use crate::io::{Entry, corrupt};
 use crate::{DType, Result, Tensor};
 
+/// How many elements a view may have beyond those that it reads. A few bytes could otherwise stand for a tensor that
+/// fills the memory when it is used.
+const MAX_REPEATS: usize = 1 << 26;
+
 pub(super) type Storages = HashMap<String, Arc<Storage>>;
 
 pub(super) struct Storage {
@@ -64,6 +68,9 @@ pub(super) fn entry(file: &Location, name: &str, view: &View, storages: &Storage
     let load = move |shape: &[usize], dtype: DType| {
         if span == 0 {
             return Tensor::from_reader(shape, dtype, |_| Ok(()));
+        }
+        if shape.iter().product::<usize>().saturating_sub(span) > MAX_REPEATS {
+            return Err(corrupt(format!("it is expanded by more than {MAX_REPEATS} elements, which is the limit")));
         }
         let start = offset * dtype.size() as u64;
         let elements = read_tensor(&[span], dtype, storage.endian, &mut |bytes| storage.read(start, bytes))?;

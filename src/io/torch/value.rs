@@ -53,6 +53,7 @@ pub(super) enum Callable {
     NumpyType,
     NumpyScalar,
     NumpyArray,
+    NumpyBuffer,
 }
 
 #[derive(Clone, PartialEq)]

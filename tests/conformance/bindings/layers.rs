@@ -21,7 +21,7 @@ bindings! { |a|
     huber => a[0].huber_with(&a[1], a.or("delta", 1.0), reduction(a));
 }
 
-fn pool(a: &Arguments) -> Pool {
+pub fn pool(a: &Arguments) -> Pool {
     let window: Vec<i64> = a.get("window");
     let pool = Pool::new(&window)
         .stride(a.optional("stride").filter(|stride: &Vec<i64>| !stride.is_empty()).unwrap_or(window))
@@ -57,7 +57,7 @@ fn interpolation(a: &Arguments) -> Interpolation {
     }
 }
 
-fn reduction(a: &Arguments) -> Reduction {
+pub fn reduction(a: &Arguments) -> Reduction {
     match a.or("reduction", "mean".to_owned()).as_str() {
         "mean" => Reduction::Mean,
         "sum" => Reduction::Sum,

@@ -4,6 +4,7 @@ mod arranging;
 mod elementwise;
 mod layers;
 mod linalg;
+mod networks;
 mod products;
 mod reductions;
 
@@ -18,6 +19,7 @@ const FAMILIES: &[&[(&str, Binding)]] = &[
     arranging::BINDINGS,
     elementwise::BINDINGS,
     linalg::BINDINGS,
+    networks::BINDINGS,
     products::BINDINGS,
     layers::BINDINGS,
     reductions::BINDINGS,

@@ -4,11 +4,11 @@ use serde_json::Value;
 use super::bindings;
 use crate::arguments::Arguments;
 
-fn bias(a: &Arguments) -> Option<Tensor> {
+pub fn bias(a: &Arguments) -> Option<Tensor> {
     a.inputs.get(2).cloned()
 }
 
-fn conv(a: &Arguments) -> ConvOptions {
+pub fn conv(a: &Arguments) -> ConvOptions {
     let lengths = |name, default: i64| a.or(name, vec![default]);
     let options = ConvOptions::new()
         .stride(lengths("stride", 1))

@@ -37,7 +37,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "a convolution also multiplies by the zeros of its padding and of the gaps between its strides",
-        rows: &["conv1d", "conv_transpose1d", "conv_transpose2d"],
+        rows: &["conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"],
         covers: |it| it.edge == Infinite && it.outcome == Nan,
     },
     Accepted {
@@ -59,6 +59,16 @@ pub const ACCEPTED: &[Accepted] = &[
         covers: |it| it.edge == Infinite && it.input == 0 && it.outcome == Nan,
     },
     Accepted {
+        reason: "a vector with an infinity is divided by an infinite length",
+        rows: &["cosine_similarity"],
+        covers: |it| it.edge == Infinite && it.outcome == Nan,
+    },
+    Accepted {
+        reason: "a number this far above 0 is no log-probability",
+        rows: &["ctc_loss"],
+        covers: |it| matches!((it.edge, it.place), (Infinite, First(1.0) | BesideZeros(1.0)) | (Largest, Throughout)),
+    },
+    Accepted {
         reason: "a normalisation's weight multiplies terms that are zero or that cancel",
         rows: &["layer_norm", "group_norm", "batch_norm"],
         covers: |it| matches!(it.edge, Infinite | Largest) && it.input == 1 && !it.is_finite,
@@ -75,7 +85,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "the sums within a product overflow when a partial sum does",
-        rows: &["matmul", "linear", "einsum", "conv1d", "conv2d", "lstsq"],
+        rows: &["matmul", "linear", "einsum", "conv1d", "conv2d", "conv3d", "conv_transpose3d", "lstsq"],
         covers: |it| it.edge == Largest && !it.is_finite,
     },
     Accepted {
@@ -109,7 +119,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "zeros throughout are a tie, which a convention settles",
-        rows: &["eigh", "svd", "max_pool", "max_pool's gradient", "min", "top_k"],
+        rows: &["eigh", "svd", "max_pool", "max_pool's gradient", "max_pool3d", "min", "top_k"],
         covers: |it| (it.edge, it.place, it.outcome) == (Zero, Throughout, Differs),
     },
     Accepted {
@@ -124,7 +134,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "a probability of zero that hides an infinite term has no gradient",
-        rows: &["cross_entropy, weighted"],
+        rows: &["cross_entropy, weighted", "kl_div"],
         covers: |it| it.input == 0 && matches!(it.place, BesideZeros(_)) && it.kind != Kind::Value && it.is_finite,
     },
     Accepted {
@@ -136,6 +146,11 @@ pub const ACCEPTED: &[Accepted] = &[
         reason: "a target this far outside 0 to 1 is no probability",
         rows: &["bce_with_logits"],
         covers: |it| it.input == 0 && matches!(it.edge, Infinite | Largest) && it.outcome == Nan,
+    },
+    Accepted {
+        reason: "a second input this far outside 0 to 1 is no probability",
+        rows: &["kl_div"],
+        covers: |it| it.input == 1 && matches!(it.edge, Infinite | Largest) && it.outcome == Nan,
     },
     Accepted {
         reason: "the row is a formula of five ops, and what passes between them overflows",

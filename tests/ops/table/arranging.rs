@@ -84,6 +84,24 @@ pub fn rows() -> Vec<Row> {
             let (x, axis, indices) = gathering(d);
             case([x, d.floats(indices.shape()), indices], move |[x, values, at]| x.scatter_add(at, values, axis))
         }),
+        row("scatter_max", |d| {
+            let (x, axis, indices) = gathering(d);
+            case([x, d.floats(indices.shape()), indices], move |[x, values, at]| x.scatter_max(at, values, axis))
+        }),
+        row("scatter", |d| {
+            let (x, axis, indices) = gathering(d);
+            case([x, d.floats(indices.shape()), indices], move |[x, values, at]| x.scatter(at, values, axis))
+        }),
+        row("repeat_interleave and unfold", |d| {
+            let (shape, step) = ([d.batch(), d.length(), 2], d.size());
+            case([d.floats(shape)], move |[x]| {
+                [x.repeat_interleave(step, 1), x.repeat_interleave([0, 2], -1), x.unfold(1, 2, step)]
+            })
+        }),
+        row("pixel_shuffle", |d| {
+            let shape = [d.batch(), 8, d.size(), d.length()];
+            case([d.floats(shape)], |[x]| x.pixel_shuffle(2))
+        }),
         row("one_hot", |d| {
             let shape = d.shape(0..=2);
             case([d.indices(shape, 3), d.floats([3])], |[classes, x]| classes.one_hot(3, x.dtype()) * x)

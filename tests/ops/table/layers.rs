@@ -1,5 +1,5 @@
 use gradtape::prelude::*;
-use gradtape::{BceOptions, CrossEntropyOptions, Interpolation, Pool, Reduction};
+use gradtape::{BceOptions, CrossEntropyOptions, GridOptions, Interpolation, Pool, Reduction};
 
 use super::{Case, Draw, Row, case, row};
 
@@ -76,6 +76,20 @@ pub fn rows() -> Vec<Row> {
             let pool = pool(d).count_include_pad(d.size() > 1);
             case([image(d)], move |[x]| x.avg_pool2d(pool.clone()))
         }),
+        row("max_pool3d", |d| {
+            let shape = [d.batch(), 1, d.length(), 2, 3];
+            case([d.floats(shape)], |[x]| x.max_pool3d(Pool::new(2).stride(1)))
+        }),
+        row("avg_pool3d", |d| {
+            let (shape, pool) = ([d.batch(), 1, d.length() + 1, 3, 3], pool(d).count_include_pad(d.size() > 1));
+            case([d.floats(shape)], move |[x]| x.avg_pool3d(pool.clone()))
+        }),
+        row("grid_sample", |d| {
+            let (batch, width) = (d.batch(), d.length());
+            let options = GridOptions::new().border(d.size() > 2).align_corners(d.size() > 1);
+            let inputs = [d.floats([batch, 1, 2, width]), d.within([batch, 1, 2, 2], -1.2..1.2)];
+            case(inputs, move |[x, grid]| x.grid_sample(grid, options))
+        }),
         row("resize, nearest", |d| resizing(d, Interpolation::Nearest)),
         row("resize, linear", |d| resizing(d, Interpolation::Linear)),
         row("resize, cubic", |d| resizing(d, Interpolation::CubicAligned)),
@@ -93,6 +107,19 @@ pub fn rows() -> Vec<Row> {
         }),
         row("bce_with_logits", |d| case(pair(d), |[y, x]| x.bce_with_logits_with(y, BceOptions::new().pos_weight(y)))),
         row("mse", |d| case(pair(d), |[y, x]| REDUCTIONS.map(|it| x.mse_with(y, it)))),
+        row("l1", |d| case(pair(d), |[y, x]| x.l1(y))),
+        row("kl_div", |d| {
+            let x = d.filled(0..=2);
+            case([x.clone(), d.within(x.shape(), 0.2..1.0)], |[log_q, p]| log_q.kl_div(p))
+        }),
+        row("cosine_similarity", |d| {
+            let (batch, length) = (d.batch(), d.length());
+            case([d.within([batch, length], 0.5..2.0), d.floats([length])], |[a, b]| a.cosine_similarity(b, -1))
+        }),
+        row("ctc_loss", |d| {
+            let inputs = [d.floats([2, 3, 3]), d.indices([2, 1], 2) + 1, d.indices([2], 2) + 2, d.indices([2], 2)];
+            case(inputs, |[x, labels, lengths, counts]| x.ctc_loss(labels, lengths, counts))
+        }),
         row("huber", |d| case(pair(d), |[y, x]| x.huber(y, 0.7))),
     ]
 }

@@ -51,6 +51,17 @@ pub fn rows() -> Vec<Row> {
             let tensors = [d.floats([batch, 2, 2, width]), d.floats([2, 1, 2, 2]), d.floats([groups])];
             case(tensors, move |[x, weight, bias]| x.conv_transpose2d(weight, bias, &options))
         }),
+        row("conv3d", |d| {
+            let ((options, groups), batch, depth) = (conv(d), d.batch(), d.length());
+            let tensors = [d.floats([batch, groups, depth + 1, 1, 3]), d.floats([2, 1, 2, 1, 2]), d.floats([2])];
+            case(tensors, move |[x, weight, bias]| x.conv3d(weight, bias, &options))
+        }),
+        row("conv_transpose3d", |d| {
+            let (groups, batch, depth) = (d.pick(1..=2usize), d.batch(), d.length());
+            let options = ConvOptions::new().stride([d.size(), 1, 1]).padding([1, 0, 0]).groups(groups);
+            let tensors = [d.floats([batch, 2, depth, 1, 2]), d.floats([2, 1, 2, 2, 1]), d.floats([groups])];
+            case(tensors, move |[x, weight, bias]| x.conv_transpose3d(weight, bias, &options))
+        }),
         row("attention", |d| {
             let (queries, keys, key_heads, cached) = (d.batch(), d.length(), d.pick(1..=2usize), d.pick(0..3usize));
             let tensors =
