@@ -40,6 +40,9 @@ struct Arguments {
     /// Trains on this device, with each step as one program: xla_cpu, cuda or cuda:1. It needs the feature pjrt
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
+    /// Runs products and convolutions in this half float, with the weights in f32
+    #[arg(long, value_enum, value_name = "DTYPE", num_args = 0..=1, default_missing_value = "bf16")]
+    autocast: Option<Half>,
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
@@ -48,6 +51,12 @@ struct Arguments {
 enum Model {
     Mlp,
     Cnn,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Half {
+    Bf16,
+    F16,
 }
 
 fn main() -> ExitCode {
@@ -90,6 +99,12 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
     });
     if let Some(path) = &arguments.checkpoint {
         trainer = trainer.checkpoint(path);
+    }
+    if let Some(half) = arguments.autocast {
+        trainer = trainer.autocast(match half {
+            Half::Bf16 => DType::BF16,
+            Half::F16 => DType::F16,
+        });
     }
     if device.is_some() {
         trainer = trainer.traced();

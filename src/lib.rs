@@ -62,10 +62,10 @@ pub use ops::linalg::Triangle;
 pub use ops::loss::{BceOptions, CrossEntropyOptions, Reduction};
 pub use ops::pooling::Pool;
 pub use ops::resize::Interpolation;
-pub use ops::{AttentionOptions, ConvOptions, MaybeOperand};
+pub use ops::{AttentionOptions, ConvOptions, MaybeOperand, autocast};
 pub use ops::{Axes, Ints, Keep, Operand, Scalar};
 pub use ops::{Step, Subscripts};
-pub use state::{Module, Rng, Rollback, State, Variable};
+pub use state::{Module, Rng, Rollback, State, Variable, without_values};
 pub use tape::{ForwardAccumulator, NumericsGuard, Outputs, Tangents, custom_gradient};
 pub use tape::{GradientTape, Gradients, OrNone, OrZeros, Seeded, Sources, TapeOptions, Targets};
 pub use tape::{Profile, ProfileRow, Profiler, TapeRecord, TapeTensor, par_map, recompute, with_strong_zeros};
@@ -86,6 +86,8 @@ mod manual {
     struct Programs;
     #[doc = include_str!("../docs/training.md")]
     struct Training;
+    #[doc = include_str!("../docs/precision.md")]
+    struct Precision;
 }
 
 /// What most programs need: `use gradtape::prelude::*;`
@@ -97,5 +99,5 @@ pub mod prelude {
     pub use crate::{Code, DType, Keep, Module, Rng, Step, Tensor, Variable, module};
     pub use crate::{ForwardAccumulator, custom_gradient, grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp};
     pub use crate::{GradientTape, Gradients, NumericsGuard, OrNone, OrZeros, Seeded, no_grad, par_map, recompute};
-    pub use crate::{gradcheck, with_strong_zeros};
+    pub use crate::{autocast, gradcheck, with_strong_zeros};
 }

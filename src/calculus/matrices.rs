@@ -2,9 +2,9 @@
 
 use super::arguments::{Arguments, Evaluation};
 use super::products::{Recording, shaped_like};
-use crate::eager::Op;
 use crate::eager::context::Stage;
 use crate::eager::observers::Audience;
+use crate::eager::{Op, autocast};
 use crate::error::Result;
 use crate::function::for_each_unit;
 use crate::tape::{OrNone, OrZeros, Seeded, Transpose};
@@ -33,6 +33,7 @@ pub fn jacobian<A: Arguments, R: Evaluation<Output = Tensor>>(
     let recording = Recording::start(&at);
     let (value, auxiliary) = function(recording.lend(&at)).split()?;
     recording.tape.stop();
+    let _as_recorded = autocast::suspend();
     // A gradient function that is not linear has no transpose, but reverse mode can still use it.
     let is_tall = value.numel() > recording.watched.iter().map(Tensor::numel).sum() && value.dtype().is_float();
     // On a parallel device the two differ: forward mode keeps the replicas apart, and reverse mode adds them up.

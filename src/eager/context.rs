@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::backend::Backend;
 use super::observer::{Entry, Observer, Pass};
 use super::op::{Line, Op};
+use crate::tensor::DType;
 
 /// One thread's context. Every scalar op reads it, so it has no destructor and needs no check that it is still there.
 /// Its lists hold no memory once their last guard is dropped.
@@ -49,7 +50,7 @@ thread_local! {
             in_scope: Cell::new(false),
             stage: Cell::new(Stage::FORWARD),
             resumed: Cell::new(None),
-            modes: Cell::new(Modes { strong_zeros: false, per_replica: false }),
+            modes: Cell::new(Modes { strong_zeros: false, per_replica: false, autocast: None, without_values: false }),
             kernel: Cell::new(0),
         }
     };
@@ -144,6 +145,10 @@ pub(crate) struct Modes {
     pub(crate) strong_zeros: bool,
     /// Whether each component of a parallel device keeps its own gradient for what was copied to it, as a process would.
     pub(crate) per_replica: bool,
+    /// In mixed precision, the dtype of products.
+    pub(crate) autocast: Option<DType>,
+    /// Whether random floats have no values, as weights that are about to be loaded need none.
+    pub(crate) without_values: bool,
 }
 
 impl Modes {
@@ -160,6 +165,10 @@ impl Modes {
     pub(crate) fn with_strong_zeros(mut self, strong_zeros: bool) -> Self {
         self.strong_zeros = strong_zeros;
         self
+    }
+
+    pub(crate) fn with_autocast(self, autocast: Option<DType>) -> Self {
+        Self { autocast, ..self }
     }
 
     /// Enters the modes of a forward pass again, within a derivative's pass, which keeps those that concern derivatives.

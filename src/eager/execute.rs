@@ -3,12 +3,14 @@
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::context::Stage;
-use super::observers::{self, Audience, Event};
+use super::autocast;
+use super::context::{Modes, Stage};
+use super::narrowed::{Narrowed, lock};
+use super::observers::{self, Audience, Event, Role};
 use super::scope::{Scope, backend_for};
 use super::{Attrs, Call, Input, Line, Op};
 use crate::error::{Error, OrPanic, Result, error};
-use crate::tensor::{Spec, Tensor};
+use crate::tensor::{DType, Spec, Tensor};
 
 impl Op {
     /// Runs the op, in full view of tapes and other observers.
@@ -20,6 +22,7 @@ impl Op {
         let (line, attrs) = (Location::caller(), &*self.completed(attrs));
         self.check_call(inputs.len(), attrs).map_err(|error| error.context(self.name()))?;
         if let Some(composite) = self.composite() {
+            let _as_given = autocast::suspend();
             let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
             self.output_specs(&specs, attrs).map_err(|error| error.context(self.name()))?;
             return (composite.call)(self, inputs.iter().copied().cloned().collect(), attrs, line);
@@ -32,12 +35,51 @@ impl Op {
 /// Runs an op whose arity and attributes fit its declaration. Inputs that came by value must not be read afterwards.
 pub(crate) fn execute(op: &'static Op, inputs: &mut [Input], attrs: &Attrs, line: Line) -> Result<Vec<Tensor>> {
     debug_assert_eq!(op.check_call(inputs.len(), attrs), Ok(()), "{op:?}");
+    if let Some(narrow) = Modes::current().autocast {
+        return in_mixed_precision(op, inputs, attrs, line, narrow);
+    }
     let mut outputs = match on_scalars(op, inputs) {
         Some(output) => vec![output],
         None => compute(op, inputs, attrs, users_line(line), Audience::current().as_ref())?,
     };
     announce(op, inputs, attrs, &mut outputs, line)?;
     Ok(outputs)
+}
+
+#[inline(never)]
+fn in_mixed_precision<'i>(
+    op: &'static Op,
+    inputs: &mut [Input<'i>],
+    attrs: &Attrs,
+    line: Line,
+    narrow: DType,
+) -> Result<Vec<Tensor>> {
+    let _as_converted = autocast::suspend();
+    let (positions, dtype) = autocast::conversions(op, inputs, attrs, narrow);
+    let converted = positions.iter().map(|&at| Ok(Input::Owned(convert(&inputs[at], dtype, line)?)));
+    let mut others = converted.collect::<Result<Vec<_>>>()?;
+    let mut swap = |inputs: &mut [Input<'i>]| {
+        positions.iter().zip(&mut others).for_each(|(&at, other)| std::mem::swap(&mut inputs[at], other));
+    };
+    swap(inputs);
+    let outputs = execute(op, inputs, attrs, line);
+    // An op that fails leaves its inputs as they were.
+    swap(inputs);
+    outputs
+}
+
+fn convert(x: &Tensor, dtype: DType, line: Line) -> Result<Tensor> {
+    let (cast, inputs, attrs) = (autocast::cast_op(), &mut [Input::Borrowed(x)], &Attrs::new().with("dtype", dtype));
+    let Some(slot) = Narrowed::slot_for(x, dtype) else { return execute_for_one(cast, inputs, attrs, line) };
+    let mut copy = lock(&slot);
+    let Some(mut output) = copy.as_ref().map(Tensor::alias) else {
+        return execute_for_one(cast, inputs, attrs, line).inspect(|output| *copy = Some(output.alias()));
+    };
+    drop(copy);
+    // No kernel runs, so there is nothing to check or to time.
+    let _checkers = observers::hide(|observer| observer.role == Role::Checker);
+    announce(cast, inputs, attrs, std::slice::from_mut(&mut output), line)?;
+    Ok(output)
 }
 
 /// [`execute`] for an op with one output. For scalars, a list of outputs would cost more than the op.

@@ -1,6 +1,7 @@
 //! The eager executor: what an op is, and the one path that every op takes.
 
 mod attrs;
+pub(crate) mod autocast;
 pub(crate) mod backend;
 mod call;
 pub(crate) mod context;
@@ -8,6 +9,7 @@ mod execute;
 pub(crate) mod facts;
 mod family;
 mod loops;
+mod narrowed;
 mod observer;
 pub(crate) mod observers;
 mod op;
@@ -23,6 +25,7 @@ pub(crate) use call::by_float;
 pub(crate) use execute::{execute, refuse, run, run_all, run_inferred, run_with_optional, try_run};
 pub use facts::{Batch, Forward};
 pub(crate) use family::define_ops;
+pub(crate) use narrowed::Narrowed;
 pub use observers::{Paused, no_grad};
 pub use op::{Call, Op};
 pub(crate) use op::{Composite, Decomposition, Effect, Flow, Input, Line};

@@ -326,7 +326,7 @@ impl Op {
     /// # Errors
     /// `InvalidArgument` if the op does not accept these inputs or attributes.
     pub fn infer(&self, inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-        let attrs = &*self.completed(attrs);
+        let (attrs, _as_given) = (&*self.completed(attrs), super::autocast::suspend());
         self.check_call(inputs.len(), attrs)?;
         self.output_specs(inputs, attrs)
     }

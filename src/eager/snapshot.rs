@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::backend::Backend;
 use super::context::{Differentiated, Modes, Stage};
+use super::narrowed::Narrowed;
 use super::observer::{Fork, Observer};
 use super::observers::{self, Audience};
 use super::scope::Scope;
@@ -15,6 +16,7 @@ pub(crate) struct Snapshot {
     stage: Stage,
     resumed: Option<Differentiated>,
     modes: Modes,
+    narrowed: Option<Narrowed>,
 }
 
 impl Snapshot {
@@ -25,6 +27,7 @@ impl Snapshot {
             stage: Stage::current(),
             resumed: Differentiated::resumed(),
             modes: Modes::current(),
+            narrowed: Narrowed::current(),
         }
     }
 
@@ -33,6 +36,7 @@ impl Snapshot {
         let _observers = (observers::mute(), self.checkers.iter().map(|fork| fork()).collect::<Vec<_>>());
         let _scope = Scope::enter(self.scope.clone());
         let _pass = (self.stage.enter(), Differentiated::resume(self.resumed), self.modes.enter());
+        let _copies = Narrowed::keep_in(self.narrowed.clone());
         body()
     }
 }

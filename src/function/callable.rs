@@ -16,7 +16,7 @@ use crate::device::Device;
 use crate::eager::backend::owner;
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience};
-use crate::eager::{Line, Scope};
+use crate::eager::{Line, Scope, autocast};
 use crate::error::{Result, error};
 use crate::state::Variable;
 use crate::state::notes::Keeping;
@@ -74,18 +74,25 @@ impl Function {
 
     /// For a closure of the crate's own, which captures nothing that could be tracked.
     pub(super) fn of_body(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Self> {
+        let _as_written = autocast::suspend();
         Ok(Self::new(Self::from_body(parameters, line, body)?.0.graph().clone(), Vec::new()))
     }
 
-    /// Runs the function.
+    /// Runs the function. Within [`autocast`](crate::autocast) its ops keep the dtypes that they were traced with, and the
+    /// arguments are converted to fit.
     ///
     /// # Errors
     /// - `InvalidArgument` if the arguments do not fit the parameters or, naming the node, conflict within the graph.
     /// - `FailedPrecondition`, with the line, if a tensor that the closure captured is now tracked.
     /// - Any error of an op, such as a failed `check_numerics` or an index out of range. Assignments before it stand.
     pub fn call(&self, arguments: &[&Tensor]) -> Result<Vec<Tensor>> {
-        self.specialised(&arguments.iter().map(|x| x.spec()).collect::<Vec<_>>())?
-            .run(arguments.iter().copied().cloned().collect())
+        let (graph, mut arguments) = (self.graph(), Vec::from_iter(arguments.iter().copied().cloned()));
+        for (argument, &parameter) in arguments.iter_mut().zip(&graph.parameters) {
+            if autocast::are_alike(argument.dtype(), graph.dtype(parameter)) {
+                *argument = argument.clone().into_dtype(graph.dtype(parameter));
+            }
+        }
+        self.specialised(&Vec::from_iter(arguments.iter().map(Tensor::spec)))?.run(arguments)
     }
 
     /// The graph that runs on the CPU for arguments of these specs, after every pass. It is for looking at:
@@ -115,7 +122,7 @@ impl Function {
 
     pub(super) fn plan(&self, device_type: &str) -> Result<Arc<Plan>> {
         let make = || {
-            let _unseen = (observers::mute(), Scope::enter(None));
+            let _unseen = (observers::mute(), Scope::enter(None), autocast::suspend());
             let graph = passes::optimize(self.graph(), device_type)?;
             let constants = || graph.constants().map(|(_, tensor)| tensor.clone()).collect();
             let on_scalars =
@@ -164,6 +171,7 @@ impl Function {
     /// Runs on arguments that are known to fit.
     pub(super) fn run(&self, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (graph, frozen, variables, _journals) = (self.graph(), self.frozen(), self.variables(), Keeping::start());
+        let _as_traced = autocast::suspend();
         // `Some(None)` is a tracer.
         let device = Scope::current()
             .or_else(|| arguments.iter().chain(self.residents()).find_map(owner))

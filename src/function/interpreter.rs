@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::graph::{Graph, Node, Origin};
 use crate::eager::backend::owner;
 use crate::eager::context::Differentiated;
-use crate::eager::{Input, execute, no_grad, run_inferred};
+use crate::eager::{Input, autocast, execute, no_grad, run_inferred};
 use crate::error::Result;
 use crate::tensor::Tensor;
 
@@ -57,6 +57,7 @@ impl Graph {
     }
 
     pub(super) fn evaluate(&self, arguments: Vec<Tensor>, step: RunNode) -> Result<Vec<Tensor>> {
+        let _as_traced = autocast::suspend();
         let constant =
             |origin: &Origin| if let Origin::Constant(tensor) = origin { Some(tensor.clone()) } else { None };
         let mut slots: Vec<_> = self.origins.iter().map(constant).collect();
@@ -87,6 +88,7 @@ impl Node {
     }
 
     pub(super) fn replay(&self, inputs: &mut [Input]) -> Result<Vec<Tensor>> {
+        let _as_traced = autocast::suspend();
         let Some(composite) = self.op.composite() else { return execute(self.op, inputs, &self.attrs, self.line) };
         let inputs = inputs.iter_mut().map(|input| std::mem::replace(input, Tensor::absent().into()).into_owned());
         (composite.call)(self.op, inputs.collect(), &self.attrs, self.line)

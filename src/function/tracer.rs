@@ -15,7 +15,7 @@ use crate::device::Device;
 use crate::eager::backend::{Backend, Remote};
 use crate::eager::context::{Differentiated, Stage};
 use crate::eager::observers::{self, Audience, Role};
-use crate::eager::{Attrs, Call, Input, Line, Scope};
+use crate::eager::{Attrs, Call, Input, Line, Scope, autocast};
 use crate::error::{Error, Result, error};
 use crate::state::Variable;
 use crate::state::variable::NEW_VARIABLE;
@@ -117,13 +117,14 @@ pub(super) fn trace(parameters: Vec<Spec>, captures: Captures, line: Line, body:
 
 /// The graph of a closure that touches no variable but by its arguments, with nothing pruned.
 pub(super) fn trace_whole(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
-    let _own_lines = Stage::FORWARD.enter();
+    let _own_ops = (Stage::FORWARD.enter(), autocast::suspend());
     let graph = record(parameters, Captures::Kept, Folding::Always, Survivors::Shared, line, body)?.graph;
     let outputs = graph.outputs.clone();
     Ok(graph.returning(outputs))
 }
 
 pub(super) fn trace_decomposition(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
+    let _as_written = autocast::suspend();
     record(parameters, Captures::Kept, Folding::WithoutGrowth, Survivors::Shared, line, body)?.graph.pruned()
 }
 

@@ -241,9 +241,10 @@ impl Plan {
             return refuse("of another dtype (see `LoadOptions::cast`)", detail);
         }
         // A transposed view would make every later update of the variable a strided one.
+        tensor = tensor.fetched()?.row_major()?.into_owned();
         let value = match cast_in_range(&tensor, variable.dtype()) {
             Err(error) if error.code() == Code::OutOfRange => return refuse("out of range", format!(" has {error}")),
-            value => value?.row_major()?.into_owned(),
+            value => value?,
         };
         let (other_name, other) = self.values.entry(variable.id()).or_insert_with(|| (name.clone(), value.clone()));
         if *other_name != name && other.as_bytes() != value.as_bytes() {

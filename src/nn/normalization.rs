@@ -3,6 +3,7 @@
 use super::Mode;
 use super::layer::layers;
 use super::module_ext::move_toward;
+use crate::eager::autocast::are_alike;
 use crate::{DType, Tensor, Variable, module, no_grad};
 
 const EPS: f64 = 1e-5;
@@ -184,13 +185,17 @@ impl BatchNorm {
         let (shape, channels) = (x.shape(), self.weight.shape()[0]);
         assert!(shape.get(1) == Some(&channels), "BatchNorm needs [batch, {channels}, ..], but got {shape:?}");
         let dtype = self.weight.dtype();
-        assert!(x.dtype() == dtype, "BatchNorm's weights are {dtype}, but its input is {}: `cast` it", x.dtype());
+        assert!(
+            are_alike(x.dtype(), dtype),
+            "BatchNorm's weights are {dtype}, but its input is {}: `cast` it",
+            x.dtype()
+        );
         let (x, [weight, bias]) = (x.widened(), [&self.weight, &self.bias].map(|it| it.read().widened()));
         if !mode.is_training() {
             let per_channel = [vec![channels], vec![1; x.rank() - 2]].concat();
             let scale = (self.running_var.read().widened() + self.eps).rsqrt() * weight;
             let centred = x - self.running_mean.read().widened().reshape(&per_channel);
-            return (centred * scale.reshape(&per_channel) + bias.reshape(&per_channel)).into_dtype(dtype);
+            return (centred * scale.reshape(&per_channel) + bias.reshape(&per_channel)).rounded_to(dtype);
         }
         assert!(
             x.numel() > channels,
@@ -203,7 +208,7 @@ impl BatchNorm {
             move_toward(&self.running_var, &(variance * (&count / (&count - 1.0))), self.momentum);
             self.num_batches_tracked.assign_add(1);
         });
-        y.into_dtype(dtype)
+        y.rounded_to(dtype)
     }
 }
 

@@ -3,6 +3,7 @@
 use super::decomposing::is;
 use super::operand::IntoInput;
 use super::{Scalar, or_refuse};
+use crate::eager::context::Modes;
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
@@ -27,7 +28,9 @@ impl Tensor {
     /// If the memory cannot be had, stating its size; or if `value` does not fit `dtype`.
     #[track_caller]
     pub fn full(shape: impl AsRef<[usize]>, value: impl Scalar, dtype: DType) -> Tensor {
-        value.into_input(dtype).broadcast_to(shape).contiguous()
+        let repeated = value.into_input(dtype).broadcast_to(shape);
+        // A weight that is about to be replaced should take no memory meanwhile.
+        if Modes::current().without_values { repeated } else { repeated.contiguous() }
     }
 
     /// A tensor of zeros.

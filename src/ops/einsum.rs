@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::matmul::{Equation, Labels, labelled};
 use super::{Operand, or_refuse, same_dtype};
+use crate::eager::autocast;
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::tensor::{DType, Tensor};
 
@@ -43,7 +44,9 @@ fn einsum(equation: &str, operands: &[Tensor]) -> Tensor {
     let Parsed { inputs, output, sizes } = or_refuse("Einsum", &operands.iter().collect::<Vec<_>>(), parsed);
     let mut terms = Vec::new();
     for (labels, operand) in inputs.into_iter().zip(operands) {
-        terms.push(Term { labels, tensor: operand.widened() }.without_diagonals().without_broadcasts(&sizes));
+        // In mixed precision the products choose the dtype.
+        let tensor = if autocast::is_on() { operand.clone() } else { operand.widened() };
+        terms.push(Term { labels, tensor }.without_diagonals().without_broadcasts(&sizes));
     }
     // How many of the terms and the output have each label.
     let mut uses = BTreeMap::new();
@@ -64,7 +67,8 @@ fn einsum(equation: &str, operands: &[Tensor]) -> Tensor {
         let equation = Equation { left: left.labels, right: right.labels, output: labels.clone() };
         terms.push(Term { labels, tensor: equation.run(&left.tensor, &right.tensor, None).or_panic() });
     }
-    terms.remove(0).arranged(&output).into_dtype(operands[0].dtype())
+    let result = terms.remove(0).arranged(&output);
+    if autocast::is_on() { result } else { result.into_dtype(operands[0].dtype()) }
 }
 
 /// The two terms whose contraction shrinks the data most, and the labels that it must keep.
@@ -120,7 +124,7 @@ impl Term {
     fn sum_where(&mut self, is_summed: impl Fn(i64) -> bool) {
         let axes: Vec<usize> = (0..self.labels.len()).filter(|&axis| is_summed(self.labels[axis])).collect();
         if !axes.is_empty() {
-            self.tensor = self.tensor.sum(axes).into_dtype(self.tensor.dtype());
+            self.tensor = self.tensor.sum(axes).rounded_to(self.tensor.dtype());
             self.labels.retain(|label| !is_summed(*label));
         }
     }

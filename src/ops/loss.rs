@@ -5,9 +5,10 @@ use super::cross_entropy::{CROSS_ENTROPY, LossAttrs, check_smoothing};
 pub use super::reduction::Reduction;
 use super::shard::{mean_over_labels, reduced};
 use super::{Keep, Operand, or_refuse, same_float};
+use crate::eager::autocast::are_alike;
 use crate::eager::{Input, refuse, run};
 use crate::error::{Result, ensure, error};
-use crate::tensor::{DType, Tensor, layout};
+use crate::tensor::{DType, Spec, Tensor, layout};
 
 impl Reduction {
     #[track_caller]
@@ -17,7 +18,7 @@ impl Reduction {
             Self::Sum => terms.sum(..),
             Self::None => terms,
         };
-        reduced(loss.into_dtype(dtype), self)
+        reduced(loss.rounded_to(dtype), self)
     }
 }
 
@@ -163,7 +164,7 @@ impl Tensor {
         let (x, target) = self.paired("BceWithLogits", target);
         for weight in weight.iter().chain(&pos_weight) {
             let fits = layout::broadcast_shapes(weight.shape(), self.shape()).is_ok_and(|both| *both == *self.shape());
-            if !fits || weight.dtype() != self.dtype() {
+            if !fits || !are_alike(weight.dtype(), self.dtype()) {
                 let error =
                     error!(InvalidArgument, "a weight must have the logits' dtype, and broadcast to their shape");
                 refuse("BceWithLogits", &[self, weight], error);
@@ -256,7 +257,7 @@ impl Tensor {
         let shape = or_refuse("CosineSimilarity", &[self, &other], shape);
         let [a, b] = [self.widened().broadcast_to(&shape), other.widened().broadcast_to(&shape)];
         let axis = a.axis_for("CosineSimilarity", axis) as isize;
-        (a.direction(axis) * b.direction(axis)).sum(axis).into_dtype(self.dtype())
+        (a.direction(axis) * b.direction(axis)).sum(axis).rounded_to(self.dtype())
     }
 
     /// Vectors of length 1. Large ones are scaled down first, since their lengths may overflow.
@@ -383,6 +384,10 @@ fn classes_last(x: &Tensor) -> Input<'_> {
     if x.rank() > 2 { x.permute(&*channels_last(x.rank(), 1)).into() } else { x.into() }
 }
 
+fn is_like(a: &Spec, b: &Spec) -> bool {
+    a.shape() == b.shape() && are_alike(a.dtype(), b.dtype())
+}
+
 fn check_cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyOptions) -> Result<()> {
     ensure!(logits.rank() > 0, "the logits must be [classes] or [batch, classes, ...]");
     same_float(&[logits.spec()])?;
@@ -390,10 +395,17 @@ fn check_cross_entropy(logits: &Tensor, target: &Tensor, options: &CrossEntropyO
     let axis = usize::from(logits.rank() > 1);
     if let Some(weight) = &options.weight {
         let wanted = logits.spec().with_shape([logits.shape()[axis]]);
-        ensure!(*weight.spec() == wanted, "the weight must be {wanted}, one for each class, but is {}", weight.spec());
+        ensure!(
+            is_like(weight.spec(), &wanted),
+            "the weight must be {wanted}, one for each class, but is {}",
+            weight.spec()
+        );
     }
     if target.dtype().is_float() {
-        ensure!(target.spec() == logits.spec(), "probabilities must be like the logits, and labels must be integers");
+        ensure!(
+            is_like(target.spec(), logits.spec()),
+            "probabilities must be like the logits, and labels must be integers"
+        );
         ensure!(options.ignore_index < 0, "ignore_index applies to labels, not to probabilities");
     } else {
         let rows = || logits.shape()[..axis].iter().chain(&logits.shape()[axis + 1..]);

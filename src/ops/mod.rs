@@ -4,6 +4,7 @@ pub(crate) mod args;
 pub(crate) mod arranging;
 pub(crate) mod assertion;
 pub(crate) mod attention;
+mod autocast;
 pub(crate) mod batching;
 pub(crate) mod binary;
 pub(crate) mod bits;
@@ -50,10 +51,12 @@ pub(crate) mod windows;
 
 pub use args::{Axes, Ints, Keep};
 pub use attention::AttentionOptions;
+pub use autocast::autocast;
 pub use convolution::ConvOptions;
 pub use operand::{MaybeOperand, Operand, Scalar};
 pub use subscripts::{Step, Subscripts};
 
+use crate::eager::autocast::are_alike;
 use crate::eager::{AttrType, Attrs, Call, refuse};
 use crate::error::{Result, ensure};
 use crate::tensor::{Spec, Tensor};
@@ -80,9 +83,10 @@ pub(crate) fn identity(call: &mut Call) -> Result<Vec<Tensor>> {
     Ok(vec![call.input(0).alias()])
 }
 
-/// Checks that the specs have one dtype.
+/// Checks that the specs have one dtype, or for a composed function in mixed precision, that its ops will give them one.
 pub(crate) fn same_dtype(specs: &[&Spec]) -> Result<()> {
-    ensure!(specs.iter().all(|spec| spec.dtype() == specs[0].dtype()), "the dtypes differ: `cast` one of the operands");
+    let is_one = specs.iter().all(|spec| are_alike(spec.dtype(), specs[0].dtype()));
+    ensure!(is_one, "the dtypes differ: `cast` one of the operands");
     Ok(())
 }
 

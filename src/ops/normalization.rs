@@ -7,7 +7,7 @@ use super::operand::{nearest, unrounded};
 use super::{Keep, Operand, same_float};
 use crate::eager::facts::Share::{Cut, Term, Whole};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, by_float, define_ops, run, run_all};
+use crate::eager::{AttrType, Attrs, Batch, Call, Input, Op, attrs, autocast, by_float, define_ops, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
@@ -98,9 +98,9 @@ impl Tensor {
         let [x, weight, bias] = self.with_parameters(weight, bias);
         let (weight, bias) = (x.per_index(-1, weight), x.per_index(-1, bias));
         if weight.rank() > 1 || bias.rank() > 1 {
-            return (x.layer_norm(1, 0, eps) * &*weight + &*bias).into_dtype(self.dtype());
+            return (x.layer_norm(1, 0, eps) * &*weight + &*bias).rounded_to(self.dtype());
         }
-        run(&LAYER_NORM, [x, weight, bias], attrs!(eps = eps)).into_dtype(self.dtype())
+        run(&LAYER_NORM, [x, weight, bias], attrs!(eps = eps)).rounded_to(self.dtype())
     }
 
     /// `x / sqrt(mean(x²) + eps) * weight`, by the mean over the last axis.
@@ -112,9 +112,9 @@ impl Tensor {
         let [x, weight, _] = self.with_parameters(weight, 0);
         let weight = x.per_index(-1, weight);
         if weight.rank() > 1 {
-            return (x.rms_norm(1, eps) * &*weight).into_dtype(self.dtype());
+            return (x.rms_norm(1, eps) * &*weight).rounded_to(self.dtype());
         }
-        run(&RMS_NORM, [x, weight], attrs!(eps = eps)).into_dtype(self.dtype())
+        run(&RMS_NORM, [x, weight], attrs!(eps = eps)).rounded_to(self.dtype())
     }
 
     /// Normalises each sample of `[batch, channels, ...]` within each of `groups` runs of channels, then applies a
@@ -127,7 +127,7 @@ impl Tensor {
     pub fn group_norm(&self, groups: usize, weight: impl Operand, bias: impl Operand, eps: f64) -> Tensor {
         let [x, weight, bias] = self.with_parameters(weight, bias);
         let (weight, bias) = (x.per_index(1, weight), x.per_index(1, bias));
-        run(&GROUP_NORM, [x, weight, bias], attrs!(groups = groups, eps = eps)).into_dtype(self.dtype())
+        run(&GROUP_NORM, [x, weight, bias], attrs!(groups = groups, eps = eps)).rounded_to(self.dtype())
     }
 
     /// Normalises each channel of `[batch, channels, ...]` by this batch's statistics, as in training, then applies
@@ -141,15 +141,16 @@ impl Tensor {
         let (weight, bias) = (x.per_index(1, weight), x.per_index(1, bias));
         let outputs = run_all(&BATCH_NORM, vec![x, weight, bias], attrs!(eps = eps)).or_panic();
         let [y, mean, variance] = outputs.try_into().expect("it has three outputs");
-        (y.into_dtype(self.dtype()), mean.into_dtype(self.dtype()), variance.into_dtype(self.dtype()))
+        (y.rounded_to(self.dtype()), mean.rounded_to(self.dtype()), variance.rounded_to(self.dtype()))
     }
 
     /// This tensor, a weight and a bias. Half floats are widened if a scalar or a step between ops would be rounded.
     #[track_caller]
     fn with_parameters<'a>(&'a self, weight: impl Operand + 'a, bias: impl Operand + 'a) -> [Input<'a>; 3] {
-        let dtype = self.dtype();
+        let dtype = autocast::full(self.dtype());
         let scalars = [None, weight.beside_halves(dtype), bias.beside_halves(dtype)];
-        let inputs = [self.into(), weight.into_input(dtype), bias.into_input(dtype)];
+        let x = if dtype == self.dtype() { self.into() } else { self.widened().into() };
+        let inputs = [x, weight.into_input(dtype), bias.into_input(dtype)];
         let is_composed = inputs[1..].iter().any(|it: &Input| it.rank() > 1);
         if (is_composed || scalars.iter().flatten().any(|&value| nearest(value, dtype) != value))
             && let Some(wide) = unrounded(&inputs, &scalars)

@@ -91,6 +91,6 @@ impl<T: AsRef<Tensor>> std::iter::Sum<T> for Tensor {
                 total += term;
             }
         }
-        total.into_dtype(dtype)
+        total.rounded_to(dtype)
     }
 }

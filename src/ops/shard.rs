@@ -74,10 +74,10 @@ impl fmt::Debug for Shard {
 #[track_caller]
 pub(super) fn mean_over_labels(total: Tensor, count: Tensor, labels: &Tensor, dtype: DType) -> Tensor {
     let pooled = with_counter(|counter| {
-        let mean = || (&total / count.eq(0.0).select(1.0, &count)).into_dtype(dtype);
+        let mean = || (&total / count.eq(0.0).select(1.0, &count)).rounded_to(dtype);
         counter.has_all_rows(labels).then(|| counter.pool(mean(), &count))
     });
-    pooled.flatten().unwrap_or_else(|| (total / count).into_dtype(dtype))
+    pooled.flatten().unwrap_or_else(|| (total / count).rounded_to(dtype))
 }
 
 /// A loss's result, noted if it is a sum.

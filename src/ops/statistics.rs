@@ -50,7 +50,7 @@ impl Tensor {
     pub fn var(&self, axes: impl Axes, ddof: usize) -> Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
         let (deviations, divisor) = self.deviations("Var", &axes, ddof);
-        (deviations.square().reduce(&SUM, (axes, keep)) / divisor).into_dtype(self.dtype())
+        (deviations.square().reduce(&SUM, (axes, keep)) / divisor).rounded_to(self.dtype())
     }
 
     /// The square root of [`var`](Self::var), even where that would overflow. Where it is 0, so is its gradient.
@@ -59,7 +59,7 @@ impl Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
         let (deviations, divisor) = self.deviations("Std", &axes, ddof);
         let norm = if keep { deviations.norm(2.0, Keep(axes)) } else { deviations.norm(2.0, axes) };
-        (norm / divisor.sqrt()).into_dtype(self.dtype())
+        (norm / divisor.sqrt()).rounded_to(self.dtype())
     }
 
     /// The elements less their mean, and what divides the sum of their squares to give the variance. Both are scaled

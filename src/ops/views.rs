@@ -183,6 +183,12 @@ impl Tensor {
         self.clone().into_dtype(self.dtype().widened())
     }
 
+    /// The result of a composed loss, statistic or normalisation of values in `dtype`. Mixed precision keeps it in f32.
+    #[track_caller]
+    pub(crate) fn rounded_to(self, dtype: DType) -> Tensor {
+        self.into_dtype(crate::eager::autocast::full(dtype))
+    }
+
     /// The position of an axis given to the composed function `name`.
     #[track_caller]
     pub(crate) fn axis_for(&self, name: &str, axis: isize) -> usize {

@@ -8,6 +8,7 @@ pub(crate) mod rng;
 mod rollback;
 pub(crate) mod sampling;
 pub(crate) mod updates;
+mod valueless;
 pub(crate) mod variable;
 
 #[cfg(feature = "io")]
@@ -15,4 +16,5 @@ pub(crate) use module::name_matches;
 pub use module::{Module, State};
 pub use rng::Rng;
 pub use rollback::Rollback;
+pub use valueless::without_values;
 pub use variable::Variable;

@@ -3,7 +3,9 @@
 //! The pure ops also take many streams, as `[.., 2]`, and then stack what each would give.
 
 use super::Variable;
+use super::valueless::valueless;
 use super::variable::{Kind, VariableCell, assign_through, read_through};
+use crate::eager::context::Modes;
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Effect, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure, error};
@@ -74,13 +76,22 @@ impl Rng {
     /// Floats that are uniform in [0, 1).
     #[track_caller]
     pub fn uniform(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Tensor {
-        run(&RANDOM_UNIFORM, [self.next_stream().into()], attrs!(shape = shape.as_ref(), dtype = dtype))
+        self.floats(&RANDOM_UNIFORM, shape.as_ref(), dtype)
     }
 
     /// Floats from the normal distribution with mean 0 and variance 1.
     #[track_caller]
     pub fn normal(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Tensor {
-        run(&RANDOM_NORMAL, [self.next_stream().into()], attrs!(shape = shape.as_ref(), dtype = dtype))
+        self.floats(&RANDOM_NORMAL, shape.as_ref(), dtype)
+    }
+
+    #[track_caller]
+    fn floats(&self, op: &'static Op, shape: &[usize], dtype: DType) -> Tensor {
+        let (stream, attrs) = (self.next_stream(), attrs!(shape = shape, dtype = dtype));
+        match Modes::current().without_values.then(|| op.infer(&[stream.spec()], &attrs)) {
+            Some(Ok(mut specs)) => valueless(specs.remove(0)),
+            _ => run(op, [stream.into()], attrs),
+        }
     }
 
     /// i64s that are uniform over their whole range.

@@ -8,10 +8,10 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
 
-use crate::eager::Scope;
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::observers::current_epoch;
 use crate::eager::{Attrs, Call, Effect, Input, Op, attrs, define_ops, run, run_all};
+use crate::eager::{Narrowed, Scope};
 use crate::error::{OrPanic, Result, ensure, error};
 use crate::ops::binary::{ADD, DIV, MUL, SUB};
 use crate::ops::operand::{IntoInput, IntoOptionalInput, run_binary, try_update};
@@ -286,7 +286,9 @@ impl VariableCell {
 
     /// The value, to be replaced by one of the same spec.
     pub(crate) fn lock(&self) -> RwLockWriteGuard<'_, Tensor> {
-        self.value.write().unwrap_or_else(PoisonError::into_inner)
+        let value = self.value.write().unwrap_or_else(PoisonError::into_inner);
+        Narrowed::forget(&value);
+        value
     }
 
     /// The value as a contiguous tensor to be changed in place. It is copied first if a read of it is alive.

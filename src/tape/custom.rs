@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::Outputs;
+use crate::eager::autocast::are_alike;
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
 use crate::eager::{Input, Op, run_all};
@@ -169,6 +170,15 @@ impl OwnGradient for Custom {
         let broken = |what| error!(Internal, "the gradient function of CustomGradient{}: {what}", place());
         if list.len() != listed.len() {
             return Err(broken(format!("it returned {} gradients for {} inputs", list.len(), listed.len())));
+        }
+        for (contribution, input) in list.iter_mut().zip(listed) {
+            // In mixed precision the function's products choose their own dtype.
+            let dtype = input.held.header().spec.dtype();
+            if let Some(gradient) =
+                contribution.as_dense().filter(|it| it.dtype() != dtype && are_alike(it.dtype(), dtype))
+            {
+                *contribution = gradient.cast(dtype).into();
+            }
         }
         // The tape would say the same, but would count the inputs as the op does and not as the user does.
         for (index, (contribution, input)) in list.iter().zip(listed).enumerate().filter(|(_, it)| it.1.wanted) {

@@ -13,7 +13,7 @@ use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{Event, Observer, Registration, Role};
-use crate::eager::{Input, Op, Paused, Scope};
+use crate::eager::{Input, Op, Paused, Scope, autocast};
 use crate::error::{Result, ensure};
 use crate::gradients::{GradientRegistry, Level, Partial, Presence};
 use crate::tensor::{Header, Tensor};
@@ -224,6 +224,7 @@ impl GradientTape {
         retain: bool,
     ) -> Result<Vec<Option<Tensor>>> {
         let (registry, _in_place) = (&*self.0.observer.registry, Stage::current().following_inputs().enter());
+        let _as_recorded = autocast::suspend();
         let mut history = self.history().borrow_mut();
         let (mut target_slots, mut seeds) = (Vec::new(), Vec::new());
         for (index, &(target, seed)) in targets.iter().enumerate() {

@@ -137,7 +137,8 @@ impl Lister {
             outputs: output_numbers,
             output_ids,
             uses,
-            modes: Modes::current(),
+            // The conversions are among the steps.
+            modes: Modes::current().with_autocast(None),
         };
         let attrs = &<dyn OwnGradient>::attrs(program);
         let event = Event { op: &RECOMPUTE, inputs: &inputs, attrs, outputs: &outputs, line: self.line };

@@ -9,6 +9,7 @@ pub(crate) mod layout;
 mod memory;
 mod node;
 mod spec;
+mod weak;
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -23,6 +24,7 @@ pub(crate) use node::{Handle, Header, Identity, as_another_thread, thread_number
 pub use node::{Tensor, TensorId};
 pub(crate) use spec::Shape;
 pub use spec::Spec;
+pub(crate) use weak::WeakView;
 
 /// This process's rank, once it has joined a job of several.
 pub(crate) static TASK: OnceLock<usize> = OnceLock::new();

@@ -29,6 +29,7 @@ mod checkpoint;
 mod contents;
 mod fit;
 mod health;
+mod loss_scale;
 mod metrics;
 mod outcome;
 mod plateau;

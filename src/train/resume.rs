@@ -8,6 +8,7 @@ use super::checkpoint::Variables;
 use super::contents::Contents;
 use super::position::{Ledger, Position};
 use super::session::Session;
+use super::trainer::LOSS_SCALE;
 use super::{Autosave, Checkpoint};
 use crate::io::{LoadOptions, TensorFile};
 use crate::{Code, DType, Error, Result, Tensor, Variable};
@@ -75,7 +76,7 @@ impl<const N: usize> Session<'_, '_, N> {
         let rate = self.trainer.step.optimizer.learning_rate();
         let given_rate = rate.read();
         let checkpoint = self.checkpoint().allow_other_base(autosave.allow_other_base);
-        let may_lack = self.state_of_thawed(file).into_iter().chain([format!("{BEST}.*")]);
+        let may_lack = self.state_of_thawed(file).into_iter().chain([BEST, LOSS_SCALE].map(|part| format!("{part}.*")));
         checkpoint.load_file(file, &contents, may_lack.fold(LoadOptions::new(), LoadOptions::allow_missing))?;
         let dropped = contents.parts.iter().filter(|part| *part != HISTORY && !checkpoint.has_part(part));
         let mut notices: Vec<_> = dropped.map(|part| dropped_part(&autosave.path, part)).collect();

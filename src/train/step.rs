@@ -3,6 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::accumulate::as_one;
+use super::loss_scale::LossScale;
 use super::outcome::Outcome;
 use super::replicas::Replicas;
 use super::shards::Job;
@@ -12,8 +13,8 @@ use crate::function::Traces;
 use crate::nn::Mode;
 use crate::optim::Optimizer;
 use crate::{
-    Code, Error, GradientTape, Gradients, Module, NumericsGuard, OrNone, Result, Rng, Rollback, Tensor, Variable,
-    no_grad,
+    Code, DType, Error, GradientTape, Gradients, Module, NumericsGuard, OrNone, Result, Rng, Rollback, Tensor,
+    Variable, autocast, no_grad,
 };
 
 pub(super) type Objective<'a> = Box<dyn Fn(&[Tensor], Mode) -> Result<Loss> + 'a>;
@@ -30,6 +31,9 @@ pub(super) struct Stepper<'a> {
     pub(super) replicas: Replicas,
     /// `None` runs each step eagerly.
     pub(super) traces: Option<Traces<Outcome>>,
+    /// The dtype of products, in mixed precision.
+    pub(super) autocast: Option<DType>,
+    pub(super) loss_scale: Option<LossScale>,
 }
 
 impl Stepper<'_> {
@@ -47,10 +51,17 @@ impl Stepper<'_> {
 
     /// The whole step, in ops alone. It changes no weight unless the loss and every gradient are finite.
     fn run(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Outcome> {
-        let outcome = self.differentiate(batch, state)?;
+        let outcome = self.in_precision(|| self.differentiate(batch, state))?;
         let gradients = self.accept(&outcome.loss, outcome.gradients)?;
         self.optimizer.step(&gradients);
         Ok(Outcome { gradients, ..outcome })
+    }
+
+    fn in_precision<R>(&self, body: impl FnOnce() -> R) -> R {
+        match self.autocast {
+            Some(dtype) => autocast(dtype, body),
+            None => body(),
+        }
     }
 
     fn traced(&self, arguments: &[&Tensor], work: &dyn Fn(&[Tensor]) -> Result<Outcome>) -> Result<Outcome> {
@@ -87,9 +98,13 @@ impl Stepper<'_> {
         let tape = GradientTape::new();
         let loss = (self.objective)(batch, Mode::Train(&self.rng))?;
         let tally = shard.map(|shard| shard.tally(&loss.value)).unwrap_or_default();
-        let gradients = match self.allow_unused {
-            true => tape.gradient(&loss.value, OrNone(self.model))?,
-            false => tape.gradient(&loss.value, self.model)?,
+        let differentiate = |loss: &Tensor| match self.allow_unused {
+            true => tape.gradient(loss, OrNone(self.model)),
+            false => tape.gradient(loss, self.model),
+        };
+        let gradients = match &self.loss_scale {
+            Some(scale) => scale.gradients(&loss.value, differentiate)?,
+            None => differentiate(&loss.value)?,
         };
         Ok(Outcome { loss, gradients, tally })
     }
@@ -126,6 +141,7 @@ impl Stepper<'_> {
                 None => self.traced(&batch.iter().collect::<Vec<_>>(), &|batch| self.run(batch, state)),
             }
         };
+        let attempt = || self.loss_scale.as_ref().map_or_else(attempt, |scale| scale.until_finite(&rollback, attempt));
         let report = |Outcome { loss, gradients, .. }| StepReport { metrics: loss.to_metrics(), gradients };
         let result = if holds_all {
             caught(|| attempt().map(report))
@@ -160,15 +176,18 @@ impl Stepper<'_> {
         let mut given = given.chain(state.iter().map(|(name, variable)| (name.clone(), variable.read())));
         let bad_input = given.find_map(|(label, tensor)| tensor.check_numerics(&label).err());
 
+        let _unscaled = self.loss_scale.as_ref().map(LossScale::set_aside);
         let guard = NumericsGuard::new();
         // The failure is known. Only what the guard sees on the way to it is new.
-        _ = self.differentiate(batch, state).and_then(|outcome| self.accept(&outcome.loss, outcome.gradients));
+        _ = self
+            .in_precision(|| self.differentiate(batch, state))
+            .and_then(|outcome| self.accept(&outcome.loss, outcome.gradients));
         let causes = bad_input.map(|error| format!("before the step, {}", without_own_line(&error)));
         causes.into_iter().chain(guard.finish().err().map(|error| error.to_string())).reduce(|a, b| a + "\n" + &b)
     }
 
     pub(super) fn evaluate(&self, batch: &[Tensor], state: &[(String, Variable)]) -> Result<Loss> {
-        let evaluate = |batch: &[Tensor]| no_grad(|| (self.objective)(batch, Mode::Eval));
+        let evaluate = |batch: &[Tensor]| no_grad(|| self.in_precision(|| (self.objective)(batch, Mode::Eval)));
         let _scope = self.scope(&self.model.named_variables());
         let Some(group) = &self.replicas.group else { return evaluate(batch) };
         let work = |rows: &[Tensor], whole: Option<&Tensor>| {

@@ -3,13 +3,16 @@
 use std::fmt;
 
 use super::callback::{OnEpoch, OnStep};
+use super::loss_scale::LossScale;
 use super::step::Stepper;
 use super::{Autosave, Callback, Checkpoint, EarlyStopping, EpochReport, IntoLoss, Run, StepReport};
 use crate::data::Loader;
 use crate::device::ReplicaGroup;
 use crate::nn::Mode;
 use crate::optim::{Optimizer, clip_by_global_norm};
-use crate::{Fallible, Gradients, Module, Rng, Tensor};
+use crate::{DType, Fallible, Gradients, Module, Rng, Tensor};
+
+pub(super) const LOSS_SCALE: &str = "trainer.loss_scale";
 
 /// Trains a model on batches of `N` tensors. See the [module](super) for an example.
 #[must_use = "call `fit` to train"]
@@ -52,6 +55,8 @@ impl<'a, const N: usize> Trainer<'a, N> {
                 rng,
                 replicas: Default::default(),
                 traces: None,
+                autocast: None,
+                loss_scale: None,
             },
             state: Checkpoint::new(model),
             epochs: None,
@@ -155,6 +160,20 @@ impl<'a, const N: usize> Trainer<'a, N> {
         self
     }
 
+    /// Runs the loss's closure within [`autocast`](crate::autocast), in training and in validation.
+    ///
+    /// With f16 the loss is also scaled, so that small gradients do not vanish. A step whose gradients overflow is taken
+    /// again at a smaller scale, so no batch is lost. Transforms and callbacks see the gradients unscaled.
+    ///
+    /// # Panics
+    /// Unless `dtype` is f16, bf16 or f32.
+    #[track_caller]
+    pub fn autocast(mut self, dtype: DType) -> Self {
+        self.step.autocast = Some(crate::autocast(dtype, || dtype));
+        self.step.loss_scale = (dtype == DType::F16).then(LossScale::new);
+        self
+    }
+
     /// Whether to show progress on standard error, as by default: a bar on a terminal, and plain lines anywhere else.
     pub fn progress(self, progress: bool) -> Self {
         Self { progress, ..self }
@@ -183,7 +202,11 @@ impl<'a, const N: usize> Trainer<'a, N> {
 
     /// All that a step can change.
     pub(super) fn whole_state(&self) -> Checkpoint<'_> {
-        self.forward_state().with("trainer.optimizer", self.step.optimizer)
+        let state = self.forward_state().with("trainer.optimizer", self.step.optimizer);
+        match &self.step.loss_scale {
+            Some(scale) => state.with(LOSS_SCALE, scale),
+            None => state,
+        }
     }
 }
 

@@ -51,6 +51,24 @@ fn every_row_adds_up_its_gradient_over_many_uses() {
     });
 }
 
+/// Each input in turn is a half float, as if it were the result of a product.
+#[test]
+fn under_autocast_every_row_takes_halves_beside_f32() {
+    for_each_case(&[Round::Lowest], |_, case, _| {
+        let wide = in_dtype(&in_dtype(&case.inputs, DType::F16), DType::F32);
+        let exact = results(case, &wide, 1, &mut weights);
+        for at in (0..wide.len()).filter(|&at| wide[at].dtype().is_float()) {
+            let mut inputs = wide.clone();
+            inputs[at] = inputs[at].cast(DType::F16);
+            crate::results::assert_close(
+                &autocast(DType::F16, || results(case, &inputs, 1, &mut weights)),
+                &exact,
+                0.01,
+            );
+        }
+    });
+}
+
 #[test]
 fn a_scalar_counts_as_an_f32() {
     type Function = fn(&Tensor) -> Tensor;

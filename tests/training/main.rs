@@ -1,5 +1,6 @@
 //! The training library: layers, optimizers, data, the loop and checkpoints.
 
+mod autocast;
 mod checkpoints;
 mod csv;
 mod data;
@@ -7,6 +8,7 @@ mod files;
 mod job;
 mod killed;
 mod layers;
+mod memory;
 #[path = "../io/mock.rs"]
 mod mock;
 mod models;

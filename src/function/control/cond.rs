@@ -7,7 +7,7 @@ use super::knowledge::{known_of, pack, sum_spec, unpack};
 use super::rehearsal::{Rehearsal, Rerun, as_body, saving};
 use crate::eager::backend::owner;
 use crate::eager::observers::Event;
-use crate::eager::{AttrType, Attrs, Composite, Flow, Line, Op, Primitive, attrs, define_ops};
+use crate::eager::{AttrType, Attrs, Composite, Flow, Line, Op, Primitive, attrs, autocast, define_ops};
 use crate::error::{Result, ensure};
 use crate::function::Function;
 use crate::function::bodies::{body, infer_body};
@@ -51,14 +51,14 @@ pub fn cond<R: Returned>(
     mut if_true: impl FnMut() -> R,
     mut if_false: impl FnMut() -> R,
 ) -> Result<R::Value> {
-    let line = Location::caller();
+    let (line, mode) = (Location::caller(), autocast::suspend());
     if let Some(holds) = decided(condition)? {
-        return if holds { if_true() } else { if_false() }.into_value();
+        return mode.carried(|| if holds { if_true() } else { if_false() });
     }
     let trace_branch = |branch: &mut dyn FnMut() -> R| {
         let mut skeleton = None;
         let trace = tracer::trace(Vec::new(), Captures::Lifted, line, &mut |_| {
-            let (structure, tensors) = Skeleton::of(branch().into_value()?);
+            let (structure, tensors) = Skeleton::of(mode.carried(&mut *branch)?);
             skeleton = Some(structure);
             Ok(with_flags(tensors))
         });

@@ -9,6 +9,7 @@ pub(super) mod cond;
 pub(super) mod derivative;
 pub(super) mod journal;
 pub(super) mod knowledge;
+mod precision;
 pub(super) mod rebuild;
 pub(super) mod rehearsal;
 mod replayed;

@@ -10,7 +10,7 @@ use super::journal::{blank, noting, recalling};
 use super::replayed::{self, replay_of};
 use super::scan::scan_tensors;
 use super::{checkpoints, sweeps};
-use crate::eager::{AttrType, Attrs, Composite, Flow, Line, Op, Primitive, attrs, define_ops};
+use crate::eager::{AttrType, Attrs, Composite, Flow, Line, Op, Primitive, attrs, autocast, define_ops};
 use crate::error::{Fallible, Result, ensure};
 use crate::function::Function;
 use crate::function::bodies::{body, infer_body};
@@ -67,10 +67,11 @@ pub fn while_loop<T: Tensors, C: Fallible<Tensor>, R: Returned<Value = T>>(
     mut condition: impl FnMut(&T) -> C,
     mut body: impl FnMut(T) -> R,
 ) -> Result<T> {
-    let (skeleton, state) = Skeleton::of(state);
+    let mode = autocast::suspend();
+    let (skeleton, state) = Skeleton::of(mode.widened(state));
     let fill = |tensors: Vec<Tensor>| skeleton.fill(&mut tensors.into_iter());
-    let condition: Body = &mut |state| Ok(vec![condition(&fill(state)).into_result()?]);
-    let body: Body = &mut |state| skeleton.take_from(body(fill(state)).into_value()?, "the state of the loop");
+    let condition: Body = &mut |state| Ok(vec![mode.resume(|| condition(&fill(state))).into_result()?]);
+    let body: Body = &mut |state| skeleton.take_from(mode.carried(|| body(fill(state)))?, "the state of the loop");
     while_tensors(state, Location::caller(), condition, body).map(fill)
 }
 

@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use hashbrown::{DefaultHashBuilder, HashMap, HashSet};
 
 use super::algebra;
+use crate::eager::{Effect, autocast};
 use crate::error::Result;
 use crate::function::folding::Folding;
 use crate::function::graph::{Graph, Node, Value};
@@ -53,7 +54,15 @@ impl Walk {
             return Ok(vec![]);
         }
         if !node.is_pure() {
-            self.reads.clear();
+            // Two handles may be one variable, but only if their specs are alike.
+            let is_spared = |handle: Value| match node.op.effect() {
+                Effect::Checks => true,
+                Effect::Assigns | Effect::Updates { .. } => {
+                    node.inputs.iter().all(|&input| graph.spec_of(input) != graph.spec_of(handle))
+                }
+                Effect::None | Effect::Reads | Effect::Creates | Effect::Unknown => false,
+            };
+            self.reads.retain(|&handle, _| node.flow().is_none() && is_spared(handle));
             return Ok(graph.push_inferred(node, specs).into_vec());
         }
         if let Some(values) = folded(graph, &node, specs, folding).or_else(|| algebra::reduce(graph, &mut node, specs))
@@ -92,6 +101,7 @@ fn folded(graph: &mut Graph, node: &Node, specs: &[crate::Spec], folding: Foldin
     if !folding.allows(&inputs.iter().map(|it| it.spec()).collect::<Vec<_>>(), specs) {
         return None;
     }
+    let _as_traced = autocast::suspend();
     let outputs = node.op.run(&inputs, &node.attrs).ok()?;
     Some(outputs.iter().map(|output| graph.constant(output)).collect())
 }

@@ -11,6 +11,7 @@ use self::map::{Example, map_tensors};
 use super::skeleton::{Skeleton, put_together, take_apart};
 use super::tensors::{Returned, Tensors};
 use super::tracer::Body;
+use crate::eager::autocast;
 use crate::error::Result;
 use crate::tensor::{Convert, Spec, Tensor, with_element};
 
@@ -41,7 +42,9 @@ const CHUNK_BYTES: usize = 32 << 20;
 #[track_caller]
 pub fn vmap<X: Tensors, R: Returned>(xs: X, mut body: impl FnMut(X) -> R) -> Result<R::Value> {
     let ((slices, xs), mut skeleton) = (Skeleton::of(xs), None);
-    let body: Body = &mut |example| take_apart(body(slices.fill(&mut example.into_iter())), &mut skeleton);
+    let mode = autocast::suspend();
+    let body: Body =
+        &mut |example| take_apart(mode.resume(|| body(slices.fill(&mut example.into_iter()))), &mut skeleton);
     let results = map_tensors(xs, Location::caller(), body)?;
     Ok(put_together(skeleton, results))
 }

@@ -4,7 +4,7 @@ use super::factors::QR;
 use super::matrices::{assert_each, for_each_matrix, in_f64, matrices, matrix_op, offsets, several, square};
 use crate::eager::facts::Share::{Cut, Whole};
 use crate::eager::facts::{Autocast, AxisMap, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Op, Primitive, attrs, define_ops, run, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Op, Primitive, attrs, autocast, define_ops, run, try_run};
 use crate::error::{Result, ensure};
 use crate::kernels::linalg;
 use crate::ops::batching::Batched;
@@ -108,7 +108,7 @@ impl Tensor {
             .map_err(|error| error.context(format_args!("CholeskySolve({}, {})", self.spec(), b.spec())))?;
         let factor = self.widened();
         let halfway = factor.solve_triangular(as_columns(&b).widened(), Triangle::Lower)?;
-        Ok(like_columns(factor.t().solve_triangular(halfway, Triangle::Upper)?.into_dtype(self.dtype()), &b))
+        Ok(like_columns(factor.t().solve_triangular(halfway, Triangle::Upper)?.rounded_to(self.dtype()), &b))
     }
 
     /// The `x` that brings `self.matmul(x)` nearest to `b`; for a wide matrix, the shortest that reaches it.
@@ -119,20 +119,22 @@ impl Tensor {
     pub fn lstsq(&self, b: impl Operand) -> Result<Tensor> {
         let b = b.into_input(self.dtype());
         let ((_, [m, n]), columns) = (matrices(self.spec())?, as_columns(&b));
-        let fits = matrices(columns.spec()).is_ok_and(|(_, [rows, _])| rows == m) && b.dtype() == self.dtype();
+        let fits = matrices(columns.spec()).is_ok_and(|(_, [rows, _])| rows == m)
+            && autocast::are_alike(b.dtype(), self.dtype());
         ensure!(
             fits,
             "Lstsq({}, {}): the right-hand side must have {m} rows and the same dtype",
             self.spec(),
             b.spec()
         );
+        let (dtype, _products_in_full) = (autocast::full(self.dtype()), autocast::suspend());
         let tall = if m >= n { self.widened() } else { self.widened().t() };
         let [q, r] = several(&QR, &tall, attrs!(full_rank = true))?;
         let x = match m >= n {
             true => r.solve_triangular(q.t().matmul(columns.widened()), Triangle::Upper)?,
             false => q.matmul(r.t().solve_triangular(columns.widened(), Triangle::Lower)?),
         };
-        Ok(like_columns(x.into_dtype(self.dtype()), &b))
+        Ok(like_columns(x.into_dtype(dtype), &b))
     }
 
     #[track_caller]

@@ -8,7 +8,7 @@ use std::panic::Location;
 use self::derivatives::{gradients, tangents};
 use self::run::{call, infer, kernel, slices_of, step_through, trace_scan};
 use super::closure::{check_carried, specs};
-use crate::eager::{AttrType, Composite, Flow, Line, Op, Primitive, define_ops};
+use crate::eager::{AttrType, Composite, Flow, Line, Op, Primitive, autocast, define_ops};
 use crate::error::Result;
 use crate::function::bodies::ScanForm;
 use crate::function::skeleton::Skeleton;
@@ -62,11 +62,13 @@ pub fn scan<S: Tensors, X: Tensors, Y: Tensors, R: Returned<Value = (S, Y)>>(
     xs: X,
     mut body: impl FnMut(S, X) -> R,
 ) -> Result<(S, Y)> {
+    let mode = autocast::suspend();
+    let state = mode.widened(state);
     let ((states, state), (slices, xs), mut results) = (Skeleton::of(state), Skeleton::of(xs), None::<Skeleton<Y>>);
     let outputs = scan_tensors(state, xs, false, Location::caller(), &mut |arguments| {
         let arguments = &mut arguments.into_iter();
-        let (state, result) = body(states.fill(arguments), slices.fill(arguments)).into_value()?;
-        let mut outputs = states.take_from(state, "the state of the scan")?;
+        let (state, result) = mode.resume(|| body(states.fill(arguments), slices.fill(arguments))).into_value()?;
+        let mut outputs = states.take_from(mode.widened(state), "the state of the scan")?;
         // A trace may run the closure twice, and the second run counts.
         if tracer::is_tracing() || results.is_none() {
             results = Some(Skeleton::of(result.clone()).0);
