@@ -57,7 +57,7 @@ fn layers() {
         device.place(&model).unwrap();
         let (tape, mode) = (GradientTape::new(), Mode::Train(&rng));
         let x = model.block.forward(&model.table.forward(&Tensor::new([[1, 0, 4], [2, 2, 3]]).to_device(device)), mode);
-        let x = model.gru.forward(&model.lstm.forward(&x, None, mode).0, None, mode).0;
+        let x = model.gru.forward_padded(&model.lstm.forward(&x, None, mode).0, &Tensor::new([3, 2]), None, mode).0;
         let gradients = tape.gradient(&model.norm.forward(&x, mode).sin().mean(..), &model).unwrap();
         gradients.into_iter().map(|entry| entry.2).chain(values(&model.deep_copy())).collect()
     });

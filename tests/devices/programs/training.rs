@@ -8,7 +8,7 @@ use gradtape::nn::{Conv2d, Embedding, Flatten, LayerNorm, Linear, MaxPool2d, Seq
 use gradtape::optim::{Adam, AdamW, Group, Schedule};
 use gradtape::prelude::*;
 use gradtape::testing::{Activity, ProgramDevice};
-use gradtape::train::{Loss, Trainer, accuracy};
+use gradtape::train::{Loss, ReduceOnPlateau, Trainer, accuracy};
 
 use super::{assert_close, device};
 use crate::replicas::{Model, data, values};
@@ -138,6 +138,25 @@ fn two_devices_end_with_the_weights_of_one() {
     // For each component and each length of shard, one program holds both passes.
     let texts = watched.take_activity().compiled.into_iter().map(|program| program.to_string());
     assert_eq!(texts.filter(|text| text.contains("Tanh(") && text.matches("Contract").count() == 5).count(), 2 * 3);
+}
+
+#[test]
+fn accumulation_and_a_plateau_follow_the_cpu() {
+    let fit = |device: &Device, options: &dyn Fn(Trainer<2>) -> Trainer<2>| {
+        let model = Model::new(0);
+        device.place(&model).unwrap();
+        let optimizer = Adam::new(&model, 0.05).schedule(Schedule::one_cycle(6));
+        let trainer = Trainer::new(&model, &optimizer, |batch, _| model.loss(batch)).accumulate(2).epochs(3);
+        let trainer = trainer.callback(ReduceOnPlateau::new(&optimizer, 0).threshold(1.0).factor(0.5));
+        options(trainer.progress(false)).fit(&data(12, 4)).unwrap();
+        [values(&model), values(&optimizer)].concat()
+    };
+    let (cpu, device) = (Device::cpu(0), device().1);
+    let (expected, group) = (fit(&cpu, &|it| it), ReplicaGroup::parallel(&[cpu.clone(), Device::cpu(1)]).unwrap());
+    assert_eq!(expected[3], Tensor::new(0.0125));
+    assert_all_close(&fit(&device, &|it| it), &expected);
+    assert_all_close(&fit(&device, &|it| it.traced()), &expected);
+    assert_all_close(&fit(&cpu, &|it| it.replicas(&group).traced()), &expected);
 }
 
 #[test]
