@@ -22,7 +22,7 @@
 /// assert_eq!(Stack { layers: vec![dense] }.named_variables()[0].0, "layers.0.weight");
 /// ```
 ///
-/// Generics are written as after `impl`, with all their bounds inside the brackets. A type parameter with no bound is
+/// Generics are written as after `impl`, and a `where` clause may follow. Without one, a type parameter with no bound is
 /// taken to be [`State`](crate::State). The fields of a tuple struct are named by number.
 ///
 /// ```
@@ -57,34 +57,34 @@
 #[macro_export]
 macro_rules! module {
     ($type:ident { $($fields:tt)* } $($rest:tt)*) => {
-        $crate::__module!(@implement $type [] [] { $($fields)* } $($rest)*);
+        $crate::__module!(@clause $type [] [[] []] { $($fields)* } $($rest)*);
     };
     ($type:ident < $($rest:tt)+) => {
-        $crate::__module!(@parameter $type [] [] $($rest)+);
+        $crate::__module!(@parameter $type [] [[] []] $($rest)+);
     };
 }
 
-/// Takes generics apart into their declarations and their names, one token at a time.
+/// Takes generics apart into their declarations, their names and the names with no bound, one token at a time.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! __module {
     (@parameter $type:ident $declared:tt $names:tt > $($rest:tt)+) => {
-        $crate::__module!(@implement $type $declared $names $($rest)+);
+        $crate::__module!(@clause $type $declared $names $($rest)+);
     };
     (@parameter $type:ident $declared:tt $names:tt , $($rest:tt)+) => {
         $crate::__module!(@parameter $type $declared $names $($rest)+);
     };
-    (@parameter $type:ident [$($declared:tt)*] [$($names:tt)*] const $name:ident $($rest:tt)+) => {
-        $crate::__module!(@bounds $type [$($declared)* const $name] [$($names)* $name,] [] $($rest)+);
+    (@parameter $type:ident [$($declared:tt)*] [[$($names:tt)*] $bare:tt] const $name:ident $($rest:tt)+) => {
+        $crate::__module!(@bounds $type [$($declared)* const $name] [[$($names)* $name,] $bare] [] $($rest)+);
     };
-    (@parameter $type:ident [$($declared:tt)*] [$($names:tt)*] $name:lifetime $($rest:tt)+) => {
-        $crate::__module!(@bounds $type [$($declared)* $name] [$($names)* $name,] [] $($rest)+);
+    (@parameter $type:ident [$($declared:tt)*] [[$($names:tt)*] $bare:tt] $name:lifetime $($rest:tt)+) => {
+        $crate::__module!(@bounds $type [$($declared)* $name] [[$($names)* $name,] $bare] [] $($rest)+);
     };
-    (@parameter $type:ident [$($declared:tt)*] [$($names:tt)*] $name:ident : $($rest:tt)+) => {
-        $crate::__module!(@bounds $type [$($declared)* $name:] [$($names)* $name,] [] $($rest)+);
+    (@parameter $type:ident [$($declared:tt)*] [[$($names:tt)*] $bare:tt] $name:ident : $($rest:tt)+) => {
+        $crate::__module!(@bounds $type [$($declared)* $name:] [[$($names)* $name,] $bare] [] $($rest)+);
     };
-    (@parameter $type:ident [$($declared:tt)*] [$($names:tt)*] $name:ident $($rest:tt)+) => {
-        $crate::__module!(@parameter $type [$($declared)* $name: $crate::State,] [$($names)* $name,] $($rest)+);
+    (@parameter $type:ident [$($declared:tt)*] [[$($names:tt)*] [$($bare:tt)*]] $name:ident $($rest:tt)+) => {
+        $crate::__module!(@parameter $type [$($declared)* $name,] [[$($names)* $name,] [$($bare)* $name]] $($rest)+);
     };
 
     // The last brackets hold a token for each `<` that is open within the bounds.
@@ -92,7 +92,7 @@ macro_rules! __module {
         $crate::__module!(@parameter $type [$($declared)*,] $names $($rest)+);
     };
     (@bounds $type:ident $declared:tt $names:tt [] > $($rest:tt)+) => {
-        $crate::__module!(@implement $type $declared $names $($rest)+);
+        $crate::__module!(@clause $type $declared $names $($rest)+);
     };
     (@bounds $type:ident [$($declared:tt)*] $names:tt [$($open:tt)*] < $($rest:tt)+) => {
         $crate::__module!(@bounds $type [$($declared)* <] $names [$($open)* #] $($rest)+);
@@ -107,12 +107,25 @@ macro_rules! __module {
         $crate::__module!(@bounds $type [$($declared)* $next] $names $open $($rest)+);
     };
 
+    (@clause $type:ident $declared:tt [$names:tt $bare:tt] where $($rest:tt)+) => {
+        $crate::__module!(@where $type $declared $names [] $($rest)+);
+    };
+    (@clause $type:ident $declared:tt [$names:tt [$($bare:tt)*]] $($rest:tt)+) => {
+        $crate::__module!(@implement $type $declared $names [$($bare: $crate::State,)*] $($rest)+);
+    };
+    (@where $type:ident $declared:tt $names:tt $clause:tt { $($fields:tt)* } $($rest:tt)*) => {
+        $crate::__module!(@implement $type $declared $names $clause { $($fields)* } $($rest)*);
+    };
+    (@where $type:ident $declared:tt $names:tt [$($clause:tt)*] $next:tt $($rest:tt)+) => {
+        $crate::__module!(@where $type $declared $names [$($clause)* $next] $($rest)+);
+    };
+
     (
-        @implement $type:ident [$($declared:tt)*] [$($names:tt)*]
+        @implement $type:ident [$($declared:tt)*] [$($names:tt)*] [$($clause:tt)*]
         { $($field:tt),* $(,)? } $(skip { $($skipped:tt),* $(,)? })?
     ) => {
         #[allow(unused_variables, unreachable_code, clippy::diverging_sub_expression, clippy::init_numbered_fields)]
-        impl<$($declared)*> $crate::Module for $type<$($names)*> {
+        impl<$($declared)*> $crate::Module for $type<$($names)*> where $($clause)* {
             fn visit(&self, prefix: &str, visitor: &mut dyn FnMut(&str, &$crate::Variable)) {
                 // Never run. Unlike a pattern, it makes the compiler name a field that was forgotten.
                 let _ = || Self { $($field: ::core::unreachable!(),)* $($($skipped: ::core::unreachable!(),)*)? };

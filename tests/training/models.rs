@@ -175,6 +175,10 @@ fn a_module_may_be_generic_and_hold_tuples_maps_and_shared_parts() {
 
     struct Last<F: Fn(&Tensor) -> Tensor, I: Into<Vec<u8>>>(F, I);
     module!(Last<F: Fn(&Tensor) -> Tensor, I: Into<Vec<u8>>> {} skip { 0, 1 });
+    struct Claused<M, F>(M, F);
+    module!(Claused<M, F> where M: Module, F: Fn(&Tensor) -> Tensor, { 0 } skip { 1 });
+    let claused = Claused(Linear::new(1, 1, &Rng::new(0)), Tensor::relu);
+    assert_eq!((&claused.named_variables()[0].0[..], claused.1(&Tensor::new(2))), ("0.weight", Tensor::new(2)));
     let last = Last(Tensor::relu, "");
     assert_eq!((last.named_variables().len(), last.0(&Tensor::new(-1)), last.1), (0, Tensor::new(0), ""));
 
