@@ -3,6 +3,7 @@
 //! ```text
 //! cargo run --release --example classify
 //! cargo run --release --example classify -- --idx /usr/share/datasets/fashion-mnist --model cnn --epochs 3
+//! cargo run --release --example classify -- --model cnn --export digits.onnx
 //! cargo run --release --features pjrt --example classify -- --device xla_cpu
 //! ```
 
@@ -14,6 +15,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, ValueEnum, builder::RangedU64ValueParser};
 use gradtape::data::{CsvOptions, Loader, TensorDataset, read_csv, read_mnist};
+use gradtape::function::OpenAxis;
+use gradtape::io::{OnnxOptions, write_onnx};
 use gradtape::nn::{Conv2d, Flatten, Linear, MaxPool2d, Sequential};
 use gradtape::optim::{Adam, Schedule};
 use gradtape::prelude::*;
@@ -43,6 +46,9 @@ struct Arguments {
     /// Runs products and convolutions in this half float, with the weights in f32
     #[arg(long, value_enum, value_name = "DTYPE", num_args = 0..=1, default_missing_value = "bf16")]
     autocast: Option<Half>,
+    /// Writes the trained model to this ONNX file. It takes `images`, f32 [batch, 1, height, width] from 0 to 1
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
@@ -114,6 +120,9 @@ fn run(arguments: &Arguments) -> Result<(), Box<dyn Error>> {
 
     let last = history.last().and_then(|epoch| epoch.validation.as_ref()).ok_or("no epoch was validated")?;
     println!("test accuracy {:.4}", last["accuracy"]);
+    if let Some(path) = &arguments.export {
+        export(path, &model, [height, width])?;
+    }
     if let Some(path) = &arguments.plot {
         plot(path, &history).map_err(|error| format!("{}: {error}", path.display()))?;
     }
@@ -150,6 +159,13 @@ fn cnn(height: usize, width: usize, classes: usize, rng: &Rng) -> Sequential {
         .layer(Linear::new(64 * height.div_ceil(4) * width.div_ceil(4), 128, rng))
         .function(Tensor::relu)
         .layer(Linear::new(128, classes, rng))
+}
+
+fn export(path: &Path, model: &Sequential, [height, width]: [usize; 2]) -> gradtape::Result<()> {
+    let image = Tensor::zeros([1, 1, height, width], DType::F32);
+    let batch = OpenAxis::new("batch", 1..=1_000_000).at(0, 0);
+    let predict = function(|[images]| model.forward(images, Mode::Eval)).trace_open([&image], &[batch])?;
+    write_onnx(path, &predict, &OnnxOptions::new().inputs(["images"]).outputs(["logits"]))
 }
 
 fn plot(path: &Path, history: &[EpochReport]) -> Result<(), Box<dyn Error>> {

@@ -86,6 +86,7 @@ impl Function {
     /// - `FailedPrecondition`, with the line, if a tensor that the closure captured is now tracked.
     /// - Any error of an op, such as a failed `check_numerics` or an index out of range. Assignments before it stand.
     pub fn call(&self, arguments: &[&Tensor]) -> Result<Vec<Tensor>> {
+        self.check_closures()?;
         let (graph, mut arguments) = (self.graph(), Vec::from_iter(arguments.iter().copied().cloned()));
         for (argument, &parameter) in arguments.iter_mut().zip(&graph.parameters) {
             if autocast::are_alike(argument.dtype(), graph.dtype(parameter)) {
@@ -106,15 +107,20 @@ impl Function {
 
     pub(super) fn specialised(&self, arguments: &[&Spec]) -> Result<Self> {
         let graph = self.graph();
-        graph.check_arguments(arguments)?;
-        if !graph.parameters.iter().any(|&parameter| inference::is_open(graph.spec_of(parameter))) {
-            return Ok(self.clone());
+        if self.opening().is_none() {
+            graph.check_arguments(arguments)?;
+            if !graph.parameters.iter().any(|&parameter| inference::is_open(graph.spec_of(parameter))) {
+                return Ok(self.clone());
+            }
         }
         let make = || {
             let specs: Vec<Spec> = arguments.iter().copied().cloned().collect();
-            let graph = graph.rebuilt(specs.clone(), &mut |graph, node, inputs| {
-                Ok(Some(graph.push(node.with_inputs(inputs))?.into_vec()))
-            });
+            let graph = match self.opening() {
+                Some(opening) => opening.graph_for(graph, arguments),
+                None => graph.rebuilt(specs.clone(), &mut |graph, node, inputs| {
+                    Ok(Some(graph.push(node.with_inputs(inputs))?.into_vec()))
+                }),
+            };
             Ok((specs, self.with_graph(graph?).made_at(self.graph().nodes.first().map(|node| node.line))))
         };
         self.derived::<Prepared>().specialised.get_or_make(|specs| specs.iter().eq(arguments.iter().copied()), make)

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use hashbrown::HashSet;
 
 use super::graph::{Graph, Value};
+use super::open::Opening;
 use crate::eager::{Line, Op};
 use crate::error::Result;
 use crate::state::Variable;
@@ -35,6 +36,7 @@ struct Inner {
     is_pure: bool,
     /// For the body of a loop that a tape has heard of, what its derivatives run in its place.
     replay: OnceLock<Function>,
+    opening: OnceLock<Opening>,
     residents: Vec<Tensor>,
     derived: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
@@ -52,9 +54,20 @@ impl Function {
                 }
             }
         }
-        let (replay, derived) = Default::default();
+        let (replay, opening, derived) = Default::default();
         let (has_effects, is_pure) = (graph.has_effects(), graph.is_pure());
-        Self(Arc::new(Inner { graph, frozen, variables, ops, has_effects, is_pure, replay, residents, derived }))
+        Self(Arc::new(Inner {
+            graph,
+            frozen,
+            variables,
+            ops,
+            has_effects,
+            is_pure,
+            replay,
+            opening,
+            residents,
+            derived,
+        }))
     }
 
     /// Another graph that holds the same captures.
@@ -62,7 +75,7 @@ impl Function {
         Self::new(graph, self.0.frozen.clone())
     }
 
-    /// The graph as it was written.
+    /// The graph as it was written. If axes were left [open](Self::trace_open), it is that of their smallest sizes.
     pub fn graph(&self) -> &Graph {
         &self.0.graph
     }
@@ -97,6 +110,15 @@ impl Function {
         self
     }
 
+    pub(crate) fn opening(&self) -> Option<&Opening> {
+        self.0.opening.get()
+    }
+
+    pub(super) fn with_opening(self, opening: Opening) -> Self {
+        self.0.opening.get_or_init(|| opening);
+        self
+    }
+
     /// The constants and variables that a device holds, or may come to.
     pub(super) fn residents(&self) -> &[Tensor] {
         &self.0.residents
@@ -121,8 +143,11 @@ impl Graph {
     /// `InvalidArgument` if the arguments do not fit its parameters.
     pub fn call(&mut self, function: &Function, arguments: &[Value]) -> Result<Vec<Value>> {
         self.check_values(arguments)?;
-        function.graph().check_arguments(&arguments.iter().map(|&value| self.spec_of(value)).collect::<Vec<_>>())?;
-        self.splice(function.graph(), arguments, &mut |_, _, _| Ok(None))
+        let specs = Vec::from_iter(arguments.iter().map(|&value| self.spec_of(value)));
+        let sized = function.opening().map(|opening| opening.graph_for(function.graph(), &specs)).transpose()?;
+        let graph = sized.as_ref().unwrap_or(function.graph());
+        graph.check_arguments(&specs)?;
+        self.splice(graph, arguments, &mut |_, _, _| Ok(None))
     }
 
     /// Makes the function that returns these values.

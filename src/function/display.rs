@@ -46,6 +46,9 @@ impl fmt::Debug for Node {
 
 impl fmt::Display for Function {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for axis in self.opening().iter().flat_map(|opening| &opening.axes) {
+            writeln!(f, "open {axis}")?;
+        }
         fmt::Display::fmt(self.graph(), f)
     }
 }

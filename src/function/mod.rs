@@ -5,6 +5,7 @@
 //! | make a closure or a whole training step faster | [`function`] |
 //! | branch or loop on a tensor's value within it | [`cond`], [`while_loop`], [`scan`] |
 //! | apply a function of one example to a batch | [`vmap`] |
+//! | trace it for a range of sizes | [`Traced::trace_open`], [`OpenAxis`] |
 //! | build, print, save or load a graph | [`Graph`], [`Function`] |
 //! | rewrite graphs before they run | [`Pass`], [`register_pass`] |
 
@@ -21,6 +22,7 @@ mod fusion;
 mod graph;
 mod inference;
 mod interpreter;
+pub(crate) mod open;
 mod passes;
 mod program;
 mod prune;
@@ -29,6 +31,8 @@ mod spread;
 mod tensors;
 mod traced;
 mod tracer;
+#[cfg(feature = "io")]
+mod unfolded;
 mod vmap;
 mod wiring;
 
@@ -38,6 +42,7 @@ pub use definition::Function;
 #[cfg(feature = "testing")]
 pub(crate) use fusion::stripe_ways;
 pub use graph::{Graph, Node, Value};
+pub use open::axes::OpenAxis;
 pub use passes::{Pass, register_pass};
 pub use tensors::{Returned, Tensors};
 pub use traced::{Traced, Traces, function};

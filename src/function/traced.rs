@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Function;
 use super::cache::Cache;
 use super::skeleton::{Skeleton, apply_flags};
 use super::tensors::{Returned, Tensors};
 use super::tracer::is_tracing;
+use super::{Function, OpenAxis};
 use crate::eager::Line;
 use crate::eager::context::Modes;
 use crate::error::Result;
@@ -92,6 +92,32 @@ where
         }
         let outputs = function.graph().outputs[..function.graph().outputs.len() - flagged.len()].to_vec();
         Ok(Function::new(function.graph().clone().returning(outputs).pruned()?, function.frozen().to_vec()))
+    }
+
+    /// The function for arguments like these, but for some axes that may have any size in a range. It can be called,
+    /// saved and exported to ONNX.
+    ///
+    /// ```
+    /// use gradtape::{function::OpenAxis, prelude::*};
+    ///
+    /// let average = function(|[x]| x.sum(0) / x.shape()[0]);
+    /// let rows = OpenAxis::new("rows", 1..=100).at(0, 0);
+    /// let average = average.trace_open([&Tensor::new([0.0])], &[rows])?;
+    /// assert_eq!(average.call(&[&Tensor::new([1.0, 2.0, 6.0])])?, [Tensor::new(3.0)]);
+    /// assert!(average.call(&[&Tensor::zeros([101], DType::F64)]).is_err());
+    /// # Ok::<(), gradtape::Error>(())
+    /// ```
+    ///
+    /// The closure is traced at both ends of each range and at some fifty sizes within, and whatever differs between
+    /// those traces is fitted by a formula. `docs/functions.md` says what can be.
+    ///
+    /// # Errors
+    /// - The closure's own, at any of those sizes.
+    /// - `InvalidArgument` if an axis is not one of the arguments', or its range is empty or starts at 0.
+    /// - `FailedPrecondition`, with the line, if the closure depends on a size in a way that cannot be fitted.
+    #[track_caller]
+    pub fn trace_open(&self, arguments: [&Tensor; N], axes: &[OpenAxis]) -> Result<Function> {
+        Function::trace_open(&arguments.map(|x| x.spec().clone()), axes, |symbols| self.run_body(symbols))
     }
 
     fn run_body(&self, symbols: &[Tensor]) -> Result<T> {

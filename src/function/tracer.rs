@@ -128,6 +128,11 @@ pub(super) fn trace_decomposition(parameters: Vec<Spec>, line: Line, body: Body)
     record(parameters, Captures::Kept, Folding::WithoutGrowth, Survivors::Shared, line, body)?.graph.pruned()
 }
 
+#[cfg(feature = "io")]
+pub(super) fn trace_unfolded(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
+    record(parameters, Captures::Kept, Folding::OfScalars, Survivors::Shared, line, body)?.graph.pruned()
+}
+
 fn record(
     parameters: Vec<Spec>,
     captures: Captures,

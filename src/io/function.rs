@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
-use super::{Metadata, TensorFile, corrupt, write_safetensors};
+use super::{Metadata, TensorFile, corrupt, open_sizes, write_safetensors};
 use crate::catalog::{built_in_op, registered_op, released_op};
 use crate::eager::{Line, Op};
 use crate::error::{Result, error};
@@ -17,7 +17,9 @@ use crate::state::variable::Kind;
 use crate::{Attr, AttrType, Attrs, Code, DType, Tensor, Variable};
 
 const VERSION_KEY: &str = "gradtape.function";
-const VERSION: &str = "2";
+const VERSION: &str = "3";
+/// It has no open axes, and is still written for a function that has none.
+const FIXED_VERSION: &str = "2";
 /// It named every op by `op`, whoever had defined it.
 const FIRST_VERSION: &str = "1";
 const GRAPH: &str = "graph";
@@ -31,12 +33,16 @@ impl Function {
     /// `Unimplemented`, naming the node, if one holds Rust code or a device, as `custom_gradient` does. Those of writing.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let mut tensors = Vec::new();
-        let text = encode(self.graph(), &mut tensors)?.to_string();
+        let (mut json, mut version) = (encode(self.graph(), &mut tensors)?, FIXED_VERSION);
+        if let Some(opening) = self.opening() {
+            (json["open"], version) = (open_sizes::encode(opening, &mut tensors), VERSION);
+        }
+        let text = json.to_string();
         serde_json::from_str::<Json>(&text)
             .map_err(|_| error!(ResourceExhausted, "its loops nest too deep to save"))?;
         let graph = Tensor::from(text.into_bytes());
         let named = tensors.iter().enumerate().map(|(index, tensor)| (index.to_string(), tensor));
-        let metadata = Metadata::from([(VERSION_KEY.into(), VERSION.into())]);
+        let metadata = Metadata::from([(VERSION_KEY.into(), version.into())]);
         write_safetensors(path, named.chain([(GRAPH.into(), &graph)]), &metadata)
     }
 
@@ -51,7 +57,7 @@ impl Function {
         let (line, file) = (Location::caller(), TensorFile::open(&path)?);
         let in_file = |error: crate::Error| error.context(path.as_ref().display());
         let is_first_version = match file.metadata().get(VERSION_KEY).map(String::as_str) {
-            Some(VERSION) => false,
+            Some(VERSION | FIXED_VERSION) => false,
             Some(FIRST_VERSION) => true,
             Some(other) => return Err(in_file(error!(Unimplemented, "it is of version {other}, past {VERSION}"))),
             None => return Err(in_file(error!(InvalidArgument, "it holds tensors, but no function"))),
@@ -59,7 +65,7 @@ impl Function {
         let tensors: BTreeMap<_, _> = file.read_all()?.into_iter().collect();
         let text = tensors.get(GRAPH).and_then(Tensor::as_slice::<u8>);
         let graph = text.and_then(|text| serde_json::from_slice(text).ok()).unwrap_or(Json::Null);
-        Decoder { tensors, line, is_first_version }.function(&graph).map_err(|error| match error.code() {
+        Decoder { tensors, line, is_first_version }.whole(&graph).map_err(|error| match error.code() {
             Code::NotFound => in_file(error),
             _ => in_file(corrupt(error.message())),
         })
@@ -179,6 +185,14 @@ struct Decoder {
 }
 
 impl Decoder {
+    fn whole(&self, json: &Json) -> Result<Function> {
+        let function = self.function(json)?;
+        match json.get("open") {
+            Some(open) => function.opened(valid(open_sizes::decode(open, &self.tensors), "open")?),
+            None => Ok(function),
+        }
+    }
+
     /// Every node is inferred afresh, so nothing in the file is trusted.
     fn function(&self, json: &Json) -> Result<Function> {
         let mut graph = Graph::new();

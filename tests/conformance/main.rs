@@ -4,6 +4,8 @@ mod arguments;
 mod bindings;
 mod case;
 mod derivatives;
+#[cfg(feature = "io")]
+mod onnx;
 mod ways;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -91,8 +91,8 @@ fn a_file_that_holds_no_sound_function_says_why() -> Result<()> {
         write_safetensors(path("unsound"), tensors, metadata).unwrap();
         Function::load(path("unsound")).unwrap_err()
     };
-    let newer = Metadata::from([("gradtape.function".into(), "3".into())]);
-    assert_mentions(refusal("", "", &newer), &["function-unsound", "version 3"]);
+    let newer = Metadata::from([("gradtape.function".into(), "4".into())]);
+    assert_mentions(refusal("", "", &newer), &["function-unsound", "version 4"]);
     assert_mentions(refusal("", "", &Metadata::new()), &["no function"]);
     assert_eq!(refusal("Tanh", "Unheard", file.metadata()).code(), Code::NotFound);
     for (from, to) in [("[0,2]", "[0,9]"), ("[null,3]", "[null,4]"), ("false", "7"), ("steps", "stops")] {

@@ -8,6 +8,7 @@ mod files;
 mod graphs;
 mod growth;
 mod mixtures;
+mod open_sizes;
 mod own_ops;
 mod passes;
 mod programs;

@@ -10,6 +10,8 @@ mod keras;
 mod load;
 mod mock;
 mod mounts;
+#[cfg(feature = "train")]
+mod onnx;
 mod tensorboard;
 mod torch;
 mod writing;

@@ -46,6 +46,7 @@ impl Function {
     /// [decomposition](crate::Op::with_decomposition) fails, never ends, or gives other shapes or dtypes than its op.
     #[track_caller]
     pub fn decomposed(&self) -> Result<Function> {
+        ensure!(self.opening().is_none(), "a function with open sizes cannot be decomposed: trace a call of it first");
         let (mut graph, line) = (decompose(self.graph(), &|_, _| false)?, std::panic::Location::caller());
         let mut outputs = graph.outputs.clone();
         for output in &mut outputs {
