@@ -5,6 +5,7 @@ mod checkpoints;
 mod csv;
 mod data;
 mod files;
+mod generating;
 mod job;
 mod killed;
 mod layers;
