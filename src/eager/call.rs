@@ -43,7 +43,7 @@ impl<'a> Call<'a, '_> {
     pub(crate) fn run_kernel(&mut self) -> Result<Vec<Tensor>> {
         match &self.op.kernel {
             Kernel::General { compute, .. } => compute(self),
-            Kernel::Pointwise(pointwise) => self.widened(|call| pointwise.compute(call)),
+            Kernel::Pointwise(pointwise) => pointwise.compute(self),
         }
     }
 
@@ -59,24 +59,17 @@ impl<'a> Call<'a, '_> {
         self.reuse(index).map_or_else(|| self.input(index).copied(), Ok)
     }
 
-    /// Runs `kernel`, showing it half floats as f32 and rounding its outputs back.
-    pub(crate) fn widened(&mut self, kernel: impl FnOnce(&mut Call) -> Result<Vec<Tensor>>) -> Result<Vec<Tensor>> {
-        if self.inputs().map(Tensor::spec).chain(self.outputs).all(|spec| spec.dtype() == spec.dtype().widened()) {
-            return kernel(self);
-        }
-        let mut inputs = self.inputs().map(|x| x.in_dtype(x.dtype().widened())).collect::<Result<Vec<_>>>()?;
-        let outputs: Vec<_> = self.outputs.iter().map(|spec| spec.with_dtype(spec.dtype().widened())).collect();
-        let wide = kernel(&mut Call { inputs: &mut inputs, outputs: &outputs, audience: None, ..*self })?;
-        wide.iter().zip(self.outputs).map(|(y, spec)| Ok(y.in_dtype(spec.dtype())?.into_owned())).collect()
-    }
-
     pub(crate) fn is_f64(&self) -> bool {
         self.inputs().map(Tensor::spec).chain(self.outputs).any(|spec| spec.dtype() == DType::F64)
     }
 }
 
 /// The kernel of an op on floats, from a `fn kernel<T>(&mut Call) -> Result<Vec<Tensor>>` for f32 and f64.
+/// It is shown half floats as f32, unless it `reads_halves` itself.
 macro_rules! by_float {
+    (reads_halves $kernel:ident) => {
+        |call| if call.is_f64() { $kernel::<f64>(call) } else { $kernel::<f32>(call) }
+    };
     ($kernel:ident) => {
         |call| if call.is_f64() { $kernel::<f64>(call) } else { call.widened($kernel::<f32>) }
     };

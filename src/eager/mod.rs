@@ -13,11 +13,13 @@ mod narrowed;
 mod observer;
 pub(crate) mod observers;
 mod op;
+pub(crate) mod parts;
 pub(crate) mod pointwise;
 mod primitive;
 mod scope;
 mod snapshot;
 mod stating;
+mod widening;
 
 pub(crate) use attrs::attrs;
 pub use attrs::{Attr, AttrType, Attrs, Object};

@@ -50,15 +50,23 @@ impl Pointwise {
     pub(super) fn compute(&self, call: &mut Call) -> Result<Vec<Tensor>> {
         let spec = &call.outputs[0];
         let (shape, len, grain) = (spec.shape(), spec.numel(), tiles::GRAIN / self.cost);
-        let body = self.loop_for(call.input(call.inputs.len() - 1).dtype()).expect("inference found the loop");
+        let dtype = call.input(call.inputs.len() - 1).dtype();
+        let wide = self.loop_for(dtype.widened()).expect("inference found the loop");
+        let is_half = [self.signature != Signature::Predicate, self.signature != Signature::Choice, true, true];
+        // SAFETY: it is called only with `len` consecutive elements of each operand, and an output that none overlaps.
+        let body = |pointers: &[*mut u8], len| unsafe {
+            match dtype.half() {
+                Some(half) => half.run(wide, pointers, is_half, len),
+                None => wide(pointers, len),
+            }
+        };
         let is_whole = |x: &Tensor| x.shape().iter().eq(shape) && x.is_contiguous();
 
         if len < (2 * grain).min(SMALLEST_WORTH_REUSING) && call.inputs().all(is_whole) {
             let mut out = Tensor::allocate(spec)?;
             let mut pointers = [out.as_mut_ptr(); 4];
             pointers[1..].iter_mut().zip(call.inputs()).for_each(|(pointer, x)| *pointer = x.as_ptr().cast_mut());
-            // SAFETY: all are `len` consecutive elements of the loop's types, and the output is new.
-            unsafe { body(&pointers[..=call.inputs.len()], len) };
+            body(&pointers[..=call.inputs.len()], len);
             return Ok(vec![out]);
         }
 
@@ -69,7 +77,7 @@ impl Pointwise {
         let mut out = reused.map_or_else(|| allocate_like_inputs(spec, call), Ok)?;
         operands.insert(0, Strided { start: out.as_mut_ptr(), ..out.strided(shape) });
         // SAFETY: the operands cover `shape` in the loop's types. The output is new, or exactly one of the inputs.
-        unsafe { tiles::for_each_tile(shape, &operands, 1, grain, &|pointers, len| body(pointers, len)) };
+        unsafe { tiles::for_each_tile(shape, &operands, 1, grain, &body) };
         Ok(vec![out])
     }
 }

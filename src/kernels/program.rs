@@ -1,8 +1,9 @@
 //! A sequence of elementwise loops, run on a little of the data at a time, so that what lies between them stays in the
 //! first-level cache.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
+use super::halves::Half;
 use super::loops::Loop;
 use super::pool::Scratch;
 use super::simd::prefetch;
@@ -54,6 +55,36 @@ impl Instruction {
 }
 
 impl Program {
+    /// One of the `free` registers, or else a new one.
+    pub(crate) fn temporary(&mut self, free: &mut Vec<usize>) -> usize {
+        free.pop().unwrap_or_else(|| {
+            self.temporaries += 1;
+            self.sizes.len() + self.temporaries - 1
+        })
+    }
+
+    /// Adds an instruction whose loop takes f32 where its registers hold `halves`.
+    pub(crate) fn push_widened(
+        &mut self,
+        mut instruction: Instruction,
+        halves: impl Iterator<Item = Option<Half>>,
+        free: &mut Vec<usize>,
+    ) {
+        let (mut rounding, mut used) = (None, Vec::new());
+        for (index, half) in halves.enumerate().filter_map(|(index, half)| Some((index, half?))) {
+            let wide = self.temporary(free);
+            let narrow = std::mem::replace(&mut instruction.registers[index], wide);
+            match index {
+                0 => rounding = Some(Instruction { body: half.narrowing(), registers: smallvec![narrow, wide] }),
+                _ => self.instructions.push(Instruction { body: half.widening(), registers: smallvec![wide, narrow] }),
+            }
+            used.push(wide);
+        }
+        self.instructions.push(instruction);
+        self.instructions.extend(rounding);
+        free.extend(used);
+    }
+
     /// `is_streaming` says that the arrays are parts of ones too large for the cache.
     ///
     /// # Safety

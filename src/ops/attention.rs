@@ -19,7 +19,7 @@ define_ops!(
     /// Inputs: query, key and value as `[batch, heads, positions, features]`, and perhaps a mask to add to the scores.
     /// Outputs: the result, and the bits of the softmax's statistics. Those are integers because they are only a shortcut
     /// for the backward kernel, with no derivative of their own.
-    pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(forward))
+    pub(crate) static ATTENTION: Op = Op::new("Attention", 3..=4, infer, by_float!(reads_halves forward))
         .with_attrs(ATTRS)
         .with_axes(AxisMap::Listed(|call| by_batch(call, 3)))
         .with_batching(attention_batch)
@@ -30,16 +30,17 @@ define_ops!(
 
     /// Inputs: the result's gradient, the two outputs of `Attention`, and then its inputs.
     /// Outputs: the gradients for query, key and value.
-    pub(crate) static ATTENTION_GRADIENT: Op = Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(backward))
-        .with_attrs(ATTRS)
-        .with_axes(AxisMap::Listed(|call| by_batch(call, 6)))
-        .with_batching(|batch| with_masks_joined(batch, 6))
-        .linear(Linearity::In(0))
-        // The scores are computed again, and each of the two products has two gradients.
-        .with_flops(|call| flops(call, 3, [3, 2]))
-        .with_autocast(Autocast::Half)
-        .with_decomposition(widened!(decompose_gradient))
-        .with_defaults(|| attrs!(causal = false, offset = 0));
+    pub(crate) static ATTENTION_GRADIENT: Op =
+        Op::new("AttentionGradient", 6..=7, infer_gradient, by_float!(reads_halves backward))
+            .with_attrs(ATTRS)
+            .with_axes(AxisMap::Listed(|call| by_batch(call, 6)))
+            .with_batching(|batch| with_masks_joined(batch, 6))
+            .linear(Linearity::In(0))
+            // The scores are computed again, and each of the two products has two gradients.
+            .with_flops(|call| flops(call, 3, [3, 2]))
+            .with_autocast(Autocast::Half)
+            .with_decomposition(widened!(decompose_gradient))
+            .with_defaults(|| attrs!(causal = false, offset = 0));
 );
 
 const ATTRS: &[(&str, AttrType)] = &[("scale", AttrType::Float), ("causal", AttrType::Bool), ("offset", AttrType::Int)];
@@ -411,7 +412,7 @@ fn forward<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
         8 => bytemuck::cast_slice_mut(statistics.values_mut::<i64>()),
         _ => bytemuck::cast_slice_mut(statistics.values_mut::<i32>()),
     };
-    attention(call, 0).forward(result.values_mut(), bits);
+    attention(call, 0).forward(result.target(), bits);
     Ok(vec![result, statistics])
 }
 
@@ -419,7 +420,7 @@ fn backward<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let [mut query, mut key, mut value] =
         [allocate(&call.outputs[0])?, allocate(&call.outputs[1])?, allocate(&call.outputs[2])?];
     let given = [1, 2, 0].map(|index| call.input(index).array());
-    attention::<T>(call, 3).backward(given, [query.values_mut(), key.values_mut(), value.values_mut()]);
+    attention::<T>(call, 3).backward(given, [query.target(), key.target(), value.target()]);
     Ok(vec![query, key, value])
 }
 

@@ -16,7 +16,7 @@ use crate::tensor::{Element, Shape, Spec, Tensor};
 
 define_ops!(
     /// Inputs: an image, the weight, and perhaps a bias.
-    pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(compute))
+    pub(crate) static CONV: Op = Op::new("Conv", 2..=3, infer_conv, by_float!(reads_halves compute))
         .with_attrs(ATTRS.split_at(5).0)
         .with_axes(AxisMap::Listed(|call| image_ways(call, 0)))
         .linear(Linearity::Product)
@@ -27,21 +27,22 @@ define_ops!(
         .with_defaults(|| attrs!(groups = 1));
 
     /// Takes the attributes of the convolution whose transpose it is.
-    pub(crate) static CONV_TRANSPOSE: Op = Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(compute))
-        .with_attrs(ATTRS.split_at(5).0)
-        .with_axes(AxisMap::Listed(|call| image_ways(call, 1)))
-        .linear(Linearity::Product)
-        .with_flops(|call| flops(call.input(0), call.input(1)))
-        .with_autocast(Autocast::Half)
-        .with_primitive(|x, attrs| {
-            primitive(x, attrs, |stencils, groups| Primitive::ConvolutionTranspose { stencils, groups })
-        })
-        .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV_TRANSPOSE, x, attrs)))
-        .with_defaults(|| attrs!(groups = 1));
+    pub(crate) static CONV_TRANSPOSE: Op =
+        Op::new("ConvTranspose", 2..=3, infer_transpose, by_float!(reads_halves compute))
+            .with_attrs(ATTRS.split_at(5).0)
+            .with_axes(AxisMap::Listed(|call| image_ways(call, 1)))
+            .linear(Linearity::Product)
+            .with_flops(|call| flops(call.input(0), call.input(1)))
+            .with_autocast(Autocast::Half)
+            .with_primitive(|x, attrs| {
+                primitive(x, attrs, |stencils, groups| Primitive::ConvolutionTranspose { stencils, groups })
+            })
+            .with_decomposition(widened!(|x, attrs| with_bias_apart(&CONV_TRANSPOSE, x, attrs)))
+            .with_defaults(|| attrs!(groups = 1));
 
     /// Inputs: a convolution's input, and its output's gradient.
     pub(crate) static CONV_WEIGHT_GRADIENT: Op =
-        Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(compute))
+        Op::new("ConvWeightGradient", 2..=2, infer_weight_gradient, by_float!(reads_halves compute))
             .with_attrs(ATTRS)
             .with_axes(AxisMap::Listed(weight_gradient_ways))
             .linear(Linearity::Product)
@@ -425,12 +426,14 @@ fn compute<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let size = as_pair(&spec.shape()[2..], 1);
     if *call.op == CONV_WEIGHT_GRADIENT {
         let geometry = Sliding::new(call.attrs, &spec.shape()[2..])?.geometry();
-        return Ok(vec![Tensor::build(spec.shape(), |out| correlate(first, second, geometry, size, out))?]);
+        let mut out = Tensor::allocate(spec)?;
+        correlate(first, second, geometry, size, out.target());
+        return Ok(vec![out]);
     }
     let geometry = Sliding::new(call.attrs, &call.input(1).shape()[2..])?.geometry();
     let mut out = Tensor::allocate_in_order(spec, [0].into_iter().chain(2..spec.rank()).chain([1]))?;
     let kernel = if *call.op == CONV { convolve } else { convolve_transposed };
-    kernel(first, second, call.inputs().nth(2).map(Tensor::array), geometry, size, out.values_mut());
+    kernel(first, second, call.inputs().nth(2).map(Tensor::array), geometry, size, out.target());
     Ok(vec![out])
 }
 

@@ -22,7 +22,7 @@ const ATTRS: &[(&str, AttrType)] =
 
 define_ops!(
     /// Takes logits and labels.
-    pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(forward))
+    pub(crate) static CROSS_ENTROPY: Op = Op::new("CrossEntropy", 2..=2, infer, by_float!(reads_halves forward))
         .with_attrs(ATTRS)
         .with_axes(AxisMap::Listed(by_rows))
         .with_batching(loss_batch)
@@ -32,15 +32,16 @@ define_ops!(
         .with_defaults(|| LossAttrs::DEFAULT.to_attrs());
 
     /// Takes the loss's gradient, logits and labels.
-    pub(crate) static CROSS_ENTROPY_GRAD: Op = Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(backward))
-        .with_attrs(ATTRS)
-        .with_axes(AxisMap::Listed(by_rows))
-        .with_batching(gradient_batch)
-        .with_mean_as_sum(|attrs| is_mean(attrs).then_some(gradient_by_sum))
-        .linear(Linearity::In(0))
-        .with_autocast(Autocast::Full)
-        .with_decomposition(widened!(decompose_grad))
-        .with_defaults(|| LossAttrs::DEFAULT.to_attrs());
+    pub(crate) static CROSS_ENTROPY_GRAD: Op =
+        Op::new("CrossEntropyGrad", 3..=3, infer_grad, by_float!(reads_halves backward))
+            .with_attrs(ATTRS)
+            .with_axes(AxisMap::Listed(by_rows))
+            .with_batching(gradient_batch)
+            .with_mean_as_sum(|attrs| is_mean(attrs).then_some(gradient_by_sum))
+            .linear(Linearity::In(0))
+            .with_autocast(Autocast::Full)
+            .with_decomposition(widened!(decompose_grad))
+            .with_defaults(|| LossAttrs::DEFAULT.to_attrs());
 );
 
 /// The attributes of both ops.
@@ -194,7 +195,7 @@ fn forward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let (logits, labels) = (call.input(0).row_major()?, dense_labels(call.input(1))?);
     let (targets, reduction) = (targets(call.attrs(), &logits, &labels)?, LossAttrs::of(call.attrs()).reduction);
     let mut losses = Scratch::new(labels.numel());
-    kernel::forward::<T>(logits.values(), &targets, &mut losses);
+    kernel::forward::<T>(logits.source().data, &targets, &mut losses);
     let total = |share: f64| losses.iter().fold(0.0, |total, loss| total + loss * share);
     let loss = Tensor::build(call.outputs[0].shape(), |out| match reduction {
         Reduction::None => out.iter_mut().zip(&*losses).for_each(|(out, &loss)| *out = T::of(loss)),
@@ -205,7 +206,7 @@ fn forward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
             out[0] = T::of(total(share) / (targets.counted() as f64 * share))
         }
     });
-    Ok(vec![loss?])
+    Ok(vec![loss?.in_dtype(logits.dtype())?.into_owned()])
 }
 
 fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
@@ -213,9 +214,9 @@ fn backward<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let targets = targets(call.attrs(), &logits, &labels)?;
     let scale =
         if LossAttrs::of(call.attrs()).reduction == Reduction::Mean { 1.0 / targets.counted() as f64 } else { 1.0 };
-    Ok(vec![Tensor::build(logits.shape(), |out| {
-        kernel::backward::<T>(g.values(), scale, logits.values(), &targets, out)
-    })?])
+    let mut out = Tensor::allocate(logits.spec())?;
+    kernel::backward::<T>(g.source().data, scale, logits.source().data, &targets, out.target());
+    Ok(vec![out])
 }
 
 /// The labels, asserted to be valid and moved among the classes; and which of them are not ignored.

@@ -254,7 +254,7 @@ fn product_flops(op: &Op, call: &CallSpec) -> u128 {
 fn product(call: &mut Call) -> Result<Vec<Tensor>> {
     match call.input(0).dtype() {
         DType::F64 => float_product::<f64>(call),
-        DType::F32 | DType::F16 | DType::BF16 => call.widened(float_product::<f32>),
+        DType::F32 | DType::F16 | DType::BF16 => float_product::<f32>(call),
         DType::I32 | DType::I64 | DType::U8 | DType::Bool => integer_product(call),
     }
 }
@@ -270,7 +270,7 @@ fn float_product<T: Lane + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     };
     let mut out = total.map_or_else(|| Tensor::allocate(spec), Ok)?;
     let loops = Equation::of(call.op, left.shape(), right.shape(), call.attrs).loops(left, right, &out, bias);
-    contract::<T>(&loops, left.source(), right.source(), addend, out.values_mut());
+    contract::<T>(&loops, left.source(), right.source(), addend, out.target());
     Ok(vec![out])
 }
 

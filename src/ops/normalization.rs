@@ -34,13 +34,13 @@ define_ops!(
         .with_autocast(Autocast::Full)
         .with_decomposition(widened!(|x, attrs| decompose(Kind::Rms, x, attrs)));
 
-    pub(crate) static GROUP_NORM: Op = Op::new("GroupNorm", 3..=3, infer_groups, by_float!(channels))
+    pub(crate) static GROUP_NORM: Op = Op::new("GroupNorm", 3..=3, infer_groups, by_float!(reads_halves channels))
         .with_attrs(GROUPED)
         .with_axes(AxisMap::Listed(|call| vec![call.carrying(0, 1), by_channels(call, 1).grouped()]))
         .with_autocast(Autocast::Full)
         .with_decomposition(widened!(|x, attrs| decompose(Kind::Group, x, attrs)));
 
-    pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(channels))
+    pub(crate) static BATCH_NORM: Op = Op::new("BatchNorm", 3..=3, infer_batch, by_float!(reads_halves channels))
         .with_attrs(EPS)
         .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 1)]))
         .with_autocast(Autocast::Full)
@@ -64,7 +64,7 @@ define_ops!(
         .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Rms, x, attrs)));
 
     pub(crate) static GROUP_NORM_GRAD: Op =
-        Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(channels_grad))
+        Op::new("GroupNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_groups), by_float!(reads_halves channels_grad))
             .with_attrs(GROUPED)
             .with_axes(AxisMap::Listed(|call| vec![summing_parameters(0), by_channels(call, 2).grouped()]))
             .linear(Linearity::In(0))
@@ -72,7 +72,7 @@ define_ops!(
             .with_decomposition(widened!(|x, attrs| decompose_grad(Kind::Group, x, attrs)));
 
     pub(crate) static BATCH_NORM_GRAD: Op =
-        Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(channels_grad))
+        Op::new("BatchNormGrad", 3..=3, |i, a| infer_grad(i, a, infer_batch), by_float!(reads_halves channels_grad))
             .with_attrs(EPS)
             .with_axes(AxisMap::Listed(|call| vec![by_channels(call, 2)]))
             .linear(Linearity::In(0))
@@ -306,7 +306,7 @@ fn channel_norm<'a, T: Element>(
         None => (1, channels),
     };
     (x.numel() > 0).then(|| ChannelNorm {
-        x: x.values(),
+        x: x.source().data,
         samples,
         outer: x.numel() / (samples * channels * inner),
         inner,
@@ -317,30 +317,40 @@ fn channel_norm<'a, T: Element>(
     })
 }
 
+/// The values for each channel are few, so they are computed on as a copy.
+fn per_channel<T: Element>(values: &Tensor) -> Result<Tensor> {
+    Ok(values.in_dtype(T::DTYPE)?.row_major()?.into_owned())
+}
+
+fn rounded(outputs: [Tensor; 3], call: &Call) -> Result<Vec<Tensor>> {
+    outputs.iter().zip(call.outputs).map(|(y, spec)| Ok(y.in_dtype(spec.dtype())?.into_owned())).collect()
+}
+
 fn channels<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let order = nearest_order(call.input(0), 1);
-    let (x, weight, bias) = (in_order(call.input(0), &order)?, call.input(1).row_major()?, call.input(2).row_major()?);
+    let x = in_order(call.input(0), &order)?;
+    let (weight, bias) = (per_channel::<T>(call.input(1))?, per_channel::<T>(call.input(2))?);
     let [mut y, mut mean, mut variance] = allocate(&x, &weight, &order)?;
-    let moments = channel_norm::<T>(call, &x, &order, &weight).map(|norm| norm.forward(bias.values(), y.values_mut()));
+    let moments = channel_norm::<T>(call, &x, &order, &weight).map(|norm| norm.forward(bias.values(), y.target()));
     if *call.op() == GROUP_NORM {
         return Ok(vec![y]);
     }
     for (channel, (mean, variance)) in mean.values_mut().iter_mut().zip(variance.values_mut()).enumerate() {
         [*mean, *variance] = moments.as_ref().map_or([f64::NAN; 2], |moments| moments[channel]).map(T::of);
     }
-    Ok(vec![y, mean, variance])
+    rounded([y, mean, variance], call)
 }
 
 fn channels_grad<T: Real + Element>(call: &mut Call) -> Result<Vec<Tensor>> {
     let order = nearest_order(call.input(1), 1);
-    let (g, x, weight) =
-        (in_order(call.input(0), &order)?, in_order(call.input(1), &order)?, call.input(2).row_major()?);
+    let (g, x) = (in_order(call.input(0), &order)?, in_order(call.input(1), &order)?);
+    let weight = per_channel::<T>(call.input(2))?;
     let [mut dx, mut dweight, mut dbias] = allocate(&x, &weight, &order)?;
     match channel_norm::<T>(call, &x, &order, &weight) {
-        Some(norm) => norm.backward(g.values(), dx.values_mut(), dweight.values_mut(), dbias.values_mut()),
+        Some(norm) => norm.backward(g.source().data, dx.target(), dweight.values_mut(), dbias.values_mut()),
         None => [&mut dweight, &mut dbias].into_iter().for_each(|sums| sums.values_mut().fill(T::zero())),
     }
-    Ok(vec![dx, dweight, dbias])
+    rounded([dx, dweight, dbias], call)
 }
 
 #[derive(Clone, Copy, PartialEq)]

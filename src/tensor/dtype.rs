@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::kernels::halves::{Half, rounded_to_odd};
+
 /// The type of a tensor's elements. Ops never convert between dtypes by themselves: see [`cast`](crate::Tensor::cast).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -95,6 +97,16 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16)
     }
 
+    /// Its encoding, if it is a half float.
+    #[inline]
+    pub(crate) const fn half(self) -> Option<Half> {
+        match self {
+            Self::F16 => Some(Half::F16),
+            Self::BF16 => Some(Half::BF16),
+            _ => None,
+        }
+    }
+
     /// The largest finite number that arithmetic on this float dtype can reach.
     pub(crate) const fn largest(self) -> f64 {
         if matches!(self, Self::F64) { f64::MAX } else { f32::MAX as f64 }
@@ -156,11 +168,19 @@ macro_rules! elements {
     )+};
 }
 
+fn nearest_f16(value: f64) -> f16 {
+    f16::from_bits(Half::F16.narrow(rounded_to_odd(value)))
+}
+
+fn nearest_bf16(value: f64) -> bf16 {
+    bf16::from_bits(Half::BF16.narrow(rounded_to_odd(value)))
+}
+
 elements! {
     f32,  F32,  |x| x as f32,   |n| n as f32,                 from_float;
     f64,  F64,  |x| x,          |n| n as f64,                 from_float;
-    f16,  F16,  f16::from_f64,  |n| f16::from_f64(n as f64),  from_float;
-    bf16, BF16, bf16::from_f64, |n| bf16::from_f64(n as f64), from_float;
+    f16,  F16,  nearest_f16,    |n| nearest_f16(n as f64),    from_float;
+    bf16, BF16, nearest_bf16,   |n| nearest_bf16(n as f64),   from_float;
     i32,  I32,  |x| x as i32,   |n| n as i32,                 from_integer;
     i64,  I64,  |x| x as i64,   |n| n,                        from_integer;
     u8,   U8,   |x| x as u8,    |n| n as u8,                  from_integer;

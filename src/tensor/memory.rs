@@ -13,6 +13,8 @@ use crate::error::{Result, error};
 use crate::kernels::contraction::{self, Source};
 use crate::kernels::loops::{self, Loop};
 use crate::kernels::pool::Block;
+use crate::kernels::stored::{Stored, Target};
+use crate::kernels::threads::SharedMut;
 use crate::kernels::tiles::{self, Strided};
 
 impl Tensor {
@@ -155,15 +157,37 @@ impl Tensor {
         unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.numel()) }
     }
 
-    /// All the memory that the tensor spans, whatever its strides. A float `T` may also read integers' bits.
+    /// The same for a kernel that rounds its results to half floats itself.
+    pub(crate) fn target<T: Element>(&mut self) -> Target<'_, T> {
+        match self.dtype().half() {
+            Some(half) if T::DTYPE == DType::F32 => {
+                // SAFETY: as in `values_mut`.
+                let bits = unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.numel()) };
+                Target::Half(half, SharedMut::new(bits))
+            }
+            _ => self.values_mut().into(),
+        }
+    }
+
+    /// All the memory that the tensor spans, whatever its strides. A float `T` may also read integers' bits, and f32
+    /// half floats.
     pub(crate) fn source<T: Element>(&self) -> Source<'_, T> {
-        assert!(self.dtype() == T::DTYPE || T::DTYPE.is_float() && self.dtype().size() == size_of::<T>());
+        let half = self.dtype().half().filter(|_| T::DTYPE == DType::F32);
+        assert!(
+            half.is_some() || self.dtype() == T::DTYPE || T::DTYPE.is_float() && self.dtype().size() == size_of::<T>()
+        );
         if self.numel() == 0 {
-            return Source { data: &[], offset: 0 };
+            return [].as_slice().into();
         }
         let [low, high] = span(self.shape(), self.strides());
+        let (start, len) = (self.as_ptr().wrapping_offset(low * self.dtype().size() as isize), high.abs_diff(low) + 1);
         // SAFETY: the span lies within one buffer of such elements, which lives as long as the tensor does.
-        let data = unsafe { std::slice::from_raw_parts(self.as_ptr().cast::<T>().offset(low), high.abs_diff(low) + 1) };
+        let data = unsafe {
+            match half {
+                Some(half) => Stored::Half(half, std::slice::from_raw_parts(start.cast(), len)),
+                None => Stored::Wide(std::slice::from_raw_parts(start.cast(), len)),
+            }
+        };
         Source { data, offset: low.unsigned_abs() }
     }
 
@@ -243,6 +267,11 @@ impl Tensor {
 
     /// The unary loop that turns one dtype into another.
     pub(crate) fn conversion(from: DType, to: DType) -> Loop {
+        match (from.half(), to.half()) {
+            (Some(half), None) if to == DType::F32 => return half.widening(),
+            (None, Some(half)) if from == DType::F32 => return half.narrowing(),
+            _ => {}
+        }
         match (from == to).then_some(to.size()) {
             Some(1) => loops::copy::<1>(),
             Some(2) => loops::copy::<2>(),

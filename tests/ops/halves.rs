@@ -142,3 +142,53 @@ fn composed_functions_round_once() {
     let terms = |w: &Tensor| (&x + 1.0) * w * 400.0;
     assert_eq!(grad(&f16(0.25), terms).unwrap(), f16(2000.0));
 }
+
+/// These are large enough to be widened in slabs, tiles or packed blocks, on several threads, and to be fused.
+#[test]
+fn large_inputs_give_the_rounded_f32_result() {
+    type Case = (&'static [&'static [usize]], fn(&[Tensor]) -> Tensor);
+    const ROWS: &[usize] = &[301, 515];
+    const IMAGE: &[usize] = &[5, 19, 40, 37];
+    let cases: [Case; 13] = [
+        (&[ROWS, &[515]], |x| &x[0] * &x[1]),
+        (&[ROWS, &[515, 301]], |x| x[0].gt(0.0).select(x[1].t(), &x[0])),
+        (&[ROWS], |x| x[0].gelu()),
+        (&[ROWS], |x| x[0].log_softmax(-1)),
+        (&[ROWS], |x| x[0].t().softmax(-1)),
+        (&[ROWS], |x| x[0].sum(0)),
+        (&[ROWS, &[515], &[515]], |x| x[0].layer_norm(&x[1], &x[2], 1e-5)),
+        (&[ROWS], |x| x[0].cross_entropy(Tensor::arange(0, 301, 1, DType::I64))),
+        (&[IMAGE, &[19], &[19]], |x| x[0].batch_norm(&x[1], &x[2], 1e-5).0),
+        (&[IMAGE, &[3, 19, 3, 3], &[3]], |x| x[0].conv2d(&x[1], &x[2], ConvOptions::new().padding(1).stride(2))),
+        (&[IMAGE], |x| x[0].avg_pool2d(2)),
+        (&[&[1, 515], ROWS, &[301]], |x| x[0].linear(&x[1], &x[2])),
+        (&[&[1, 4, 70, 24], &[1, 2, 150, 24], &[1, 2, 150, 9]], |x| {
+            x[0].attention(&x[1], &x[2], AttentionOptions::new().causal_offset(80))
+        }),
+    ];
+    for (index, (shapes, function)) in cases.into_iter().enumerate() {
+        let (dtype, rounding) = HALVES[index % 2];
+        let inputs: Vec<_> = (0..).zip(shapes).map(|(seed, shape)| Rng::new(seed).normal(shape, dtype)).collect();
+        let all = |inputs: &[Tensor]| {
+            let tape = GradientTape::new();
+            tape.watch(inputs);
+            let y = function(inputs);
+            let seed = Rng::new(9).normal(y.shape(), dtype).cast(y.dtype());
+            [tape.gradient(Seeded(&y, &seed), inputs).unwrap(), vec![y]].concat()
+        };
+        assert_rounds_to(&all(&inputs), &all(&in_dtype(&inputs, DType::F32)), dtype, 3.0 * rounding);
+    }
+}
+
+#[test]
+fn a_traced_chain_of_half_floats_is_fused_and_rounds_as_eager_code_does() {
+    for (dtype, _) in HALVES {
+        let inputs = [0, 1].map(|seed| Rng::new(seed).normal([3000], dtype));
+        let chain = |x: &[Tensor]| Ok(vec![x[0].gt(0.0).select((&x[0] * &x[1] + 0.5).tanh(), x[1].exp()) * &x[0]]);
+        let specs = inputs.each_ref().map(|x| x.spec().clone());
+        let traced = gradtape::function::Function::trace(&specs, chain).unwrap();
+        assert_eq!(traced.call(&inputs.each_ref()).unwrap(), chain(&inputs).unwrap());
+        let printed = traced.optimized(&specs).unwrap().to_string();
+        assert!(printed.contains("Fused"), "{printed}");
+    }
+}

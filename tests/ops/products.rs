@@ -83,6 +83,43 @@ fn convolution_and_its_gradients_equal_the_sums_that_define_them() {
     }
 }
 
+/// f64 is always summed plainly, as the test above checks.
+#[test]
+fn wide_convolutions_with_three_taps_equal_the_plain_sums() {
+    for (filters, size, padding) in [(48, [15, 14], [1, 1]), (32, [31, 7], [0, 2])] {
+        let options = || ConvOptions::new().padding(padding);
+        let convolve = |x: &[Tensor]| x[0].conv2d(&x[1], &x[2], options());
+        assert_same_function(&[&[2, 32, size[0], size[1]], &[filters, 32, 3, 3], &[filters]], convolve, convolve);
+    }
+    let transposed = |x: &[Tensor]| x[0].conv_transpose2d(&x[1], &x[2], ConvOptions::new());
+    assert_same_function(&[&[1, 32, 19, 18], &[32, 32, 3, 3], &[32]], transposed, transposed);
+}
+
+#[test]
+fn an_infinity_in_a_wide_convolution_stays_an_infinity_in_its_place() {
+    let mut pixels = vec![1.0f32; 32 * 20 * 20];
+    pixels[5 * 20 + 8] = f32::INFINITY;
+    let inputs = [Tensor::from_vec(pixels, [1, 32, 20, 20]).unwrap(), Tensor::ones([32, 32, 3, 3], DType::F32)];
+    let results = |dtype| {
+        let ([x, w], tape) = (inputs.each_ref().map(|it| it.cast(dtype)), GradientTape::new());
+        tape.watch(&w);
+        let y = x.conv2d(&w, None, ConvOptions::new().padding(1));
+        [tape.gradient(&y, &w).unwrap(), y].map(|it| it.cast(DType::F32))
+    };
+    assert_eq!(results(DType::F32), results(DType::F64));
+}
+
+#[test]
+fn many_small_groups_equal_a_convolution_for_each() {
+    let options = || ConvOptions::new().padding(1);
+    let grouped = |x: &[Tensor]| x[0].conv2d(&x[1], None, options().groups(6));
+    let each = |x: &[Tensor]| {
+        let groups = x[0].chunk(6, 1).into_iter().zip(x[1].chunk(6, 0));
+        Tensor::concat(&groups.map(|(x, w)| x.conv2d(w, None, options())).collect::<Vec<_>>(), 1)
+    };
+    assert_same_function(&[&[2, 24, 19, 20], &[24, 4, 3, 3]], grouped, each);
+}
+
 #[test]
 fn same_padding_puts_the_odd_zero_last() {
     let y =

@@ -48,14 +48,14 @@ impl Fusion for Chains {
     }
 }
 
-/// A node's loop and its cost. Half floats have none: their ops work on widened copies.
+/// A node's loop and its cost. That of a pointwise op on half floats is the one for f32.
 fn loop_of(graph: &Graph, node: &Node) -> Option<(Loop, usize)> {
     let dtype = graph.dtype(*node.inputs.last().filter(|_| node.op.runs_as_a_plain_kernel())?);
     if let Some(element_loop) = node.op.facts.element_loop {
         return Some((element_loop(dtype, graph.dtype(node.output())), 1));
     }
-    let pointwise = node.op.as_pointwise().filter(|_| dtype == dtype.widened())?;
-    Some((pointwise.loop_for(dtype)?, pointwise.cost))
+    let pointwise = node.op.as_pointwise()?;
+    Some((pointwise.loop_for(dtype.widened())?, pointwise.cost))
 }
 
 /// An elementwise graph as a program. Its registers are the parameters, the constants, and then the outputs.
@@ -79,16 +79,12 @@ impl Compiled {
         }
         for (index, node) in graph.nodes.iter().enumerate() {
             let (body, its_cost) = loop_of(graph, node)?;
-            registers[node.output().index()].get_or_insert_with(|| {
-                free.pop().unwrap_or_else(|| {
-                    program.temporaries += 1;
-                    program.sizes.len() + program.temporaries - 1
-                })
-            });
-            let operands = node.outputs().chain(node.inputs.iter().copied());
+            registers[node.output().index()].get_or_insert_with(|| program.temporary(&mut free));
+            let operands = || node.outputs().chain(node.inputs.iter().copied());
             let instruction =
-                Instruction { body, registers: operands.map(|it| registers[it.index()]).collect::<Option<_>>()? };
-            program.instructions.push(instruction);
+                Instruction { body, registers: operands().map(|it| registers[it.index()]).collect::<Option<_>>()? };
+            let halves = operands().map(|it| graph.dtype(it).half().filter(|_| node.op.as_pointwise().is_some()));
+            program.push_widened(instruction, halves, &mut free);
             for input in node.inputs.iter().filter(|input| graph.last_uses[input.index()] == index) {
                 free.extend(registers[input.index()].take().filter(|&register| register >= program.sizes.len()));
             }

@@ -19,8 +19,9 @@ use self::softmax::{Line, QUERIES, Running};
 use super::contraction::{Matrix, Tiler};
 use super::fold::all_finite;
 use super::pool::Scratch;
-use super::simd::Lane;
-use super::threads::{SharedMut, parallel_ranges};
+use super::simd::{Lane, vectorized};
+use super::stored::Target;
+use super::threads::parallel_ranges;
 
 const KEYS: usize = 96;
 /// The least work that repays waking another thread, in multiply-adds.
@@ -37,6 +38,11 @@ struct Block {
 impl Block {
     fn of<'a, T>(&self, heads: Heads<'a, T>) -> Matrix<'a, T> {
         heads.matrix(self.item, self.head).narrowed(0, self.queries.clone())
+    }
+
+    /// The matrix with a row for each query, of values that have a lane for each.
+    fn in_lanes<'a, T>(&self, lanes: &'a [T], width: usize) -> Matrix<'a, T> {
+        Matrix::row_major(lanes, [width, self.queries.len()], QUERIES).t()
     }
 
     fn places(&self) -> impl Iterator<Item = Place> + use<> {
@@ -58,37 +64,38 @@ struct Workspace<T> {
 impl<T: Lane> Attention<'_, T> {
     /// Writes the result, and two `statistics` for each query: its largest score, and the reciprocal of its softmax's
     /// denominator. They are kept apart because their sum in logarithms would lose the second beside a huge mask.
-    pub(crate) fn forward(&self, out: &mut [T], statistics: &mut [T]) {
+    pub(crate) fn forward(&self, out: Target<T>, statistics: &mut [T]) {
         let ([batch, heads, queries, _], width) = (self.query.shape, self.value.shape[3]);
-        let out = Output { data: SharedMut::new(out), heads, positions: queries, width };
-        let statistics = Output { data: SharedMut::new(statistics), width: 2, ..out };
+        let out = Output { data: out, heads, positions: queries, width };
+        let statistics = Output { data: statistics.into(), heads, positions: queries, width: 2 };
         let blocks = queries.div_ceil(QUERIES);
         parallel_ranges(batch * heads * blocks, WORK_PER_TASK.div_ceil(self.work_per_block()), &|tasks| {
             let (mut tiles, mut single) = (None, None);
+            let (mut rows, mut pairs) = (Scratch::new(queries.min(QUERIES) * width), [[T::zero(); 2]; QUERIES]);
             for task in tasks {
                 let block = self.block(task / blocks / heads, task / blocks % heads, task % blocks);
+                let (rows, mut is_finite) = (&mut rows[..block.queries.len() * width], false);
                 if queries > 1 {
                     let (space, mixed) = tiles.get_or_insert_with(|| (self.workspace(), Scratch::new(width * QUERIES)));
-                    let summary = self.mix(&block, space, mixed);
-                    // SAFETY: each task has its own block.
-                    let is_finite = unsafe {
-                        statistics.write_transposed(&block, summary.as_flattened(), space);
-                        all_finite(out.write_transposed(&block, mixed, space))
-                    };
-                    // A query may also seem to see nothing because its scores overflowed.
-                    if is_finite && !summary[1][..block.queries.len()].contains(&T::zero()) {
-                        continue;
-                    }
+                    let [peaks, shares] = self.mix(&block, space, mixed);
+                    pairs = std::array::from_fn(|query| [peaks[query], shares[query]]);
+                    space.tiler.pack(block.in_lanes(mixed, width), rows, width);
+                    is_finite = all_finite(rows);
                 }
-                for place in block.places() {
-                    // SAFETY: as above.
-                    let (out, statistics) = unsafe { (out.row(place), statistics.row(place)) };
-                    if queries == 1 || statistics[1] == T::zero() || !all_finite(out) {
-                        let [peak, share] = single.get_or_insert_with(|| Single::new(self)).forward(place, out);
+                for ((index, place), pair) in block.places().enumerate().zip(&mut pairs) {
+                    let row = &mut rows[index * width..][..width];
+                    // A query may also seem to see nothing because its scores overflowed.
+                    if queries == 1 || pair[1] == T::zero() || !(is_finite || all_finite(row)) {
+                        let [peak, share] = single.get_or_insert_with(|| Single::new(self)).forward(place, row);
                         // A NaN sends the backward pass the same way, since the scores of its tiles would not fit.
                         let is_redone = queries > 1 && share != T::zero();
-                        statistics.copy_from_slice(&[peak, if is_redone { T::nan() } else { share }]);
+                        *pair = [peak, if is_redone { T::nan() } else { share }];
                     }
+                }
+                // SAFETY: each task has its own block.
+                unsafe {
+                    out.write(&block, rows, width);
+                    statistics.write(&block, pairs.as_flattened(), 2);
                 }
             }
         });
@@ -110,12 +117,12 @@ impl<T: Lane> Attention<'_, T> {
     }
 
     /// Writes the gradients for the query, key and value, given what `forward` wrote and the result's gradient.
-    pub(crate) fn backward(&self, [result, statistics, upstream]: [Heads<T>; 3], gradients: [&mut [T]; 3]) {
+    pub(crate) fn backward(&self, [result, statistics, upstream]: [Heads<T>; 3], gradients: [Target<T>; 3]) {
         let ([batch, heads, queries, features], [_, key_heads, keys, width]) = (self.query.shape, self.value.shape);
-        let [for_query, for_key, for_value] = gradients.map(SharedMut::new);
+        let [for_query, for_key, for_value] = gradients;
         let for_query = Output { data: for_query, heads, positions: queries, width: features };
         let for_key = Output { data: for_key, heads: key_heads, positions: keys, width: features };
-        let for_value = Output { data: for_value, width, ..for_key };
+        let for_value = Output { data: for_value, heads: key_heads, positions: keys, width };
         let (blocks, group) = (queries.div_ceil(QUERIES), heads / key_heads.max(1));
         let work = (2 * self.work_per_block() * blocks * group).max(1);
         parallel_ranges(batch * key_heads, WORK_PER_TASK.div_ceil(work), &|tasks| {
@@ -130,22 +137,24 @@ impl<T: Lane> Attention<'_, T> {
                     is_done = is_done && {
                         let given = [result, statistics, upstream].map(|heads| block.of(heads));
                         self.pull_back(&block, given, &mut space, &mut sums);
+                        space.tiler.pack(block.in_lanes(&sums.query, features), &mut space.spare, features);
                         // SAFETY: each task has its own key head, and the query heads that share it.
-                        all_finite(unsafe { for_query.write_transposed(&block, &sums.query, &mut space) })
+                        unsafe { for_query.write(&block, &space.spare, features) };
+                        all_finite(&space.spare[..block.queries.len() * features])
                     };
                 }
                 if !(is_done && all_finite(&sums.key) && all_finite(&sums.value)) {
                     let mut single = Single::new(self);
                     sums.clear();
-                    for place in blocks.flat_map(|block| block.places()) {
-                        let shared = [(&mut *sums.key, padded::<T>(features)), (&mut *sums.value, padded::<T>(width))];
+                    for block in blocks {
+                        for (index, place) in block.places().enumerate() {
+                            let shared =
+                                [(&mut *sums.key, padded::<T>(features)), (&mut *sums.value, padded::<T>(width))];
+                            let row = &mut space.spare[index * features..][..features];
+                            single.backward(place, upstream.matrix(item, place[1]), row, shared);
+                        }
                         // SAFETY: as above.
-                        single.backward(
-                            place,
-                            upstream.matrix(item, place[1]),
-                            unsafe { for_query.row(place) },
-                            shared,
-                        );
+                        unsafe { for_query.write(&block, &space.spare, features) };
                     }
                 }
                 let all_keys = Block { item, head: key_head, queries: 0..keys };
@@ -270,42 +279,27 @@ impl<T: Lane> Gradients<T> {
 }
 
 /// A dense `[batch, positions, heads, width]` that tasks share.
-#[derive(Clone, Copy)]
 struct Output<'a, T> {
-    data: SharedMut<'a, T>,
+    data: Target<'a, T>,
     positions: usize,
     heads: usize,
     width: usize,
 }
 
-impl<'a, T: Lane> Output<'a, T> {
-    /// # Safety
-    /// Nothing else may use this row while the result lives.
-    unsafe fn row(&self, [item, head, position]: Place) -> &'a mut [T] {
-        let start = ((item * self.positions + position) * self.heads + head) * self.width;
-        // SAFETY: the caller's promise.
-        unsafe { self.data.slice(start..start + self.width) }
-    }
-
+impl<T: Lane> Output<'_, T> {
     /// # Safety
     /// No other thread may write this block.
     unsafe fn write(&self, block: &Block, rows: &[T], row_stride: usize) {
-        for (index, place) in block.places().enumerate() {
-            // SAFETY: the row is part of the block.
-            unsafe { self.row(place) }.copy_from_slice(&rows[index * row_stride..][..self.width]);
-        }
-    }
-
-    /// Returns the rows that it wrote.
-    ///
-    /// # Safety
-    /// As for `write`.
-    unsafe fn write_transposed<'s>(&self, block: &Block, lanes: &[T], space: &'s mut Workspace<T>) -> &'s [T] {
-        let lanes = Matrix::row_major(lanes, [self.width, block.queries.len()], QUERIES);
-        space.tiler.pack(lanes.t(), &mut space.spare, self.width);
-        // SAFETY: the caller's promise.
-        unsafe { self.write(block, &space.spare, self.width) };
-        &space.spare[..block.queries.len() * self.width]
+        vectorized(
+            #[inline(always)]
+            || {
+                for (index, [item, head, position]) in block.places().enumerate() {
+                    let start = ((item * self.positions + position) * self.heads + head) * self.width;
+                    // SAFETY: the row is part of the block.
+                    unsafe { self.data.write(start, &rows[index * row_stride..][..self.width]) };
+                }
+            },
+        );
     }
 }
 

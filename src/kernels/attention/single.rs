@@ -23,7 +23,7 @@ pub(super) struct Single<'a, T> {
     weights: Scratch<f64>,
     slopes: Scratch<f64>,
     upstream: Scratch<T>,
-    /// A key or value whose features are not neighbours in memory.
+    /// A key or value that cannot be read where it lies.
     spare: Scratch<T>,
 }
 
@@ -138,16 +138,17 @@ fn offset<T>(matrix: &Matrix<T>, row: usize, column: usize) -> usize {
 }
 
 #[inline(always)]
-fn element<T: Copy>(matrix: Matrix<T>, row: usize, column: usize) -> T {
-    matrix.source.data[offset(&matrix, row, column)]
+fn element<T: Lane>(matrix: Matrix<T>, row: usize, column: usize) -> T {
+    matrix.source.data.get(offset(&matrix, row, column))
 }
 
-/// A row where it lies or, if it has gaps, copied to `spare`.
+/// A row where it lies or, if it has gaps or holds half floats, copied to `spare`.
 #[inline(always)]
-fn row<'a, T: Copy>(matrix: Matrix<'a, T>, index: usize, spare: &'a mut [T]) -> &'a [T] {
+fn row<'a, T: Lane>(matrix: Matrix<'a, T>, index: usize, spare: &'a mut [T]) -> &'a [T] {
     let len = matrix.shape[1];
     if matrix.strides[1] == 1 && len > 0 {
-        return &matrix.source.data[offset(&matrix, index, 0)..][..len];
+        let start = offset(&matrix, index, 0);
+        return matrix.source.data.read(start..start + len, spare);
     }
     for (column, value) in spare[..len].iter_mut().enumerate() {
         *value = element(matrix, index, column);

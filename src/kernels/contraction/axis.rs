@@ -33,6 +33,13 @@ impl AxisLoop {
         self
     }
 
+    pub(super) fn swapped_if(mut self, swapped: bool) -> Self {
+        if swapped {
+            self.strides.swap(A, B);
+        }
+        self
+    }
+
     pub(super) fn is_summed(&self) -> bool {
         self.strides[OUT] == 0
     }

@@ -45,8 +45,12 @@ pub(super) struct Grid<'a, T> {
 }
 
 impl<T: Copy> Grid<'_, T> {
-    fn transposed(self) -> Self {
+    pub(super) fn transposed(self) -> Self {
         Self { rows: self.columns, columns: self.rows, ..self }
+    }
+
+    pub(super) fn has_dense_rows(self) -> bool {
+        self.columns.len() == 1 || is_dense(self.columns)
     }
 
     #[inline(always)]

@@ -9,16 +9,21 @@
 //! | file | its step |
 //! |---|---|
 //! | `plan.rs` | picks a kernel by estimated cost, and cuts the work for threads |
-//! | `blocks.rs` | cuts a task to fit the caches, and packs `b` where that pays |
+//! | `blocks.rs` | cuts a task to fit the caches |
+//! | `packing.rs` | copies blocks where that pays. Half floats are widened as they are copied |
 //! | `tile.rs` | keeps 6 rows of the output in vector registers, and adds the bias or the running total as it stores them |
 //! | `thin.rs` | matrix times vector, and channel by channel |
 //!
-//! A sum of more than 16,384 terms is cut into parts, which bounds its rounding error.
+//! Half floats are added up in f32, and rounded once. A sum of more than 16,384 terms is cut into parts, which bounds
+//! its rounding error.
 
 mod axis;
 mod blocks;
+mod factor;
 mod grid;
 mod matrix;
+mod operand;
+mod packing;
 mod plain;
 mod plan;
 #[cfg(test)]
@@ -34,22 +39,25 @@ pub(crate) use self::axis::AxisLoop;
 use self::axis::{A, ADDEND, B, OUT};
 use self::grid::Pointer;
 pub(crate) use self::matrix::{Matrix, StridedArray, Tiler};
+use self::operand::Operand;
 pub(crate) use self::plain::contract_integers;
 use self::plan::{Method, Plan};
+pub(crate) use self::tile::widest as widest_tile;
 use super::pool::Scratch;
 use super::simd::Lane;
+use super::stored::{Stored, Target};
 use super::threads::{parallel_for, piece};
 
 /// A slice, and where in it the element with all indices zero is.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a, T> {
-    pub(crate) data: &'a [T],
+    pub(crate) data: Stored<'a, T>,
     pub(crate) offset: usize,
 }
 
 impl<'a, T> From<&'a [T]> for Source<'a, T> {
     fn from(data: &'a [T]) -> Self {
-        Self { data, offset: 0 }
+        Self { data: Stored::Wide(data), offset: 0 }
     }
 }
 
@@ -70,8 +78,8 @@ pub(crate) enum Addend<'a, T> {
 ///
 /// # Panics
 /// If the loops leave an operand's slice, or reach an element of `out` twice without summing.
-pub(crate) fn contract<T: Lane>(loops: &[AxisLoop], a: Source<T>, b: Source<T>, addend: Addend<T>, out: &mut [T]) {
-    if out.is_empty() || loops.iter().any(|each| each.len == 0 && !each.is_summed()) {
+pub(crate) fn contract<T: Lane>(loops: &[AxisLoop], a: Source<T>, b: Source<T>, addend: Addend<T>, out: Target<T>) {
+    if out.len() == 0 || loops.iter().any(|each| each.len == 0 && !each.is_summed()) {
         return;
     }
     if loops.iter().any(|each| each.len == 0) {
@@ -90,24 +98,24 @@ pub(crate) fn contract<T: Lane>(loops: &[AxisLoop], a: Source<T>, b: Source<T>, 
     }
     loops.sort_unstable_by_key(|each| std::cmp::Reverse(each.strides[OUT]));
     check_output(&loops, out.len());
-    let out = Pointer(out.as_mut_ptr());
+    let out = Operand::from(out);
     let addend = match addend {
         Addend::Zero => None,
         Addend::Output => Some(out),
         Addend::Bias(bias) => Some(checked(&loops, ADDEND, bias)),
     };
     let operands = Operands { a: checked(&loops, A, a), b: checked(&loops, B, b), out, addend };
-    let plan = Plan::new(&loops, T::lanes());
+    let plan = Plan::new(&loops, T::lanes(), a.data.half() == b.data.half());
     // SAFETY: every offset of the loops was checked, and those of the output are distinct.
     unsafe { run(plan, operands) }
 }
 
-fn checked<T>(loops: &[AxisLoop], operand: usize, source: Source<T>) -> Pointer<T> {
+fn checked<T>(loops: &[AxisLoop], operand: usize, source: Source<T>) -> Operand<T> {
     let reaches = loops.iter().map(|each| (each.len - 1) as i128 * each.strides[operand] as i128);
     let start = source.offset as i128;
     let (first, last) = reaches.fold((start, start), |(first, last), by| (first + by.min(0), last + by.max(0)));
     assert!(first >= 0 && last < source.data.len() as i128, "a contraction reads outside its operand");
-    Pointer(source.data[source.offset..].as_ptr().cast_mut())
+    Operand::from(source.data).at(source.offset as isize)
 }
 
 /// The loops are sorted by their stride in the output, largest first.
@@ -122,10 +130,10 @@ fn check_output(loops: &[AxisLoop], len: usize) {
 
 #[derive(Clone, Copy)]
 struct Operands<T> {
-    a: Pointer<T>,
-    b: Pointer<T>,
-    out: Pointer<T>,
-    addend: Option<Pointer<T>>,
+    a: Operand<T>,
+    b: Operand<T>,
+    out: Operand<T>,
+    addend: Option<Operand<T>>,
 }
 
 impl<T: Copy> Operands<T> {
@@ -157,14 +165,17 @@ unsafe fn run<T: Lane>(mut plan: Plan, mut operands: Operands<T>) {
     // Each part of the depth gets an output of its own. Adding those up is a contraction too, with a vector of ones.
     let (mut loops, size) = plan.redirect_output();
     let mut partial = Scratch::<T>::new(size * depth_parts);
-    let partial = Pointer(partial.as_mut_ptr());
+    let partial = Operand::Wide(Pointer(partial.as_mut_ptr()));
     loops.push(AxisLoop::new(depth_parts, [size as isize, 0, 0]));
     loops.sort_unstable_by_key(|each| std::cmp::Reverse(each.strides[OUT]));
     let mut one = T::one();
     // SAFETY: the plan now writes `size` dense elements for each part, and `loops` maps those to the caller's output.
     unsafe {
         run_parts(&plan, parts, Operands { out: partial, addend: None, ..operands }, size);
-        run(Plan::new(&loops, T::lanes()), Operands { a: partial, b: Pointer(&raw mut one), ..operands });
+        run(
+            Plan::new(&loops, T::lanes(), true),
+            Operands { a: partial, b: Operand::Wide(Pointer(&raw mut one)), ..operands },
+        );
     }
 }
 

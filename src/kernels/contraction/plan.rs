@@ -7,6 +7,8 @@ use crate::kernels::threads::{piece_count, thread_count};
 
 /// A longer sum is cut into parts that are added up afterwards, or its rounding errors would grow with its length.
 const LONGEST_SUM: usize = 1 << 14;
+/// The same where the items of a batch take turns, so that each part stays in the cache.
+const INTERLEAVED_SUM: usize = 320;
 /// What it costs to look for a better plan than the first.
 const CYCLES_TO_PLAN: f32 = 600.0;
 /// The least work that repays waking another thread, in cycles.
@@ -41,8 +43,9 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    /// The loops are sorted by their stride in the output, largest first.
-    pub(super) fn new(loops: &[AxisLoop], lanes: usize) -> Self {
+    /// The loops are sorted by their stride in the output, largest first. Only tiles take factors that are not
+    /// `stored_alike`.
+    pub(super) fn new(loops: &[AxisLoop], lanes: usize, stored_alike: bool) -> Self {
         let mut best = Self::tiles(loops, false, lanes);
         let ideal = best.columns.len() >= 2 * lanes && best.columns.is_dense(B) && best.columns.is_dense(OUT);
         if !ideal && best.cycles > CYCLES_TO_PLAN {
@@ -52,18 +55,17 @@ impl Plan {
                 }
             };
             consider(Some(Self::tiles(loops, true, lanes)));
-            consider(Self::dots(loops, lanes));
-            consider(Self::lanes(loops, lanes));
+            if stored_alike {
+                consider(Self::dots(loops, lanes));
+                consider(Self::lanes(loops, lanes));
+            }
         }
         best
     }
 
     fn tiles(loops: &[AxisLoop], swapped: bool, lanes: usize) -> Self {
         let mut plan = Self { swapped, ..Self::default() };
-        for mut each in loops.iter().copied() {
-            if swapped {
-                each.strides.swap(A, B);
-            }
+        for each in loops.iter().map(|each| each.swapped_if(swapped)) {
             match each.strides {
                 [_, _, 0, _] => plan.depth.push(each),
                 [_, 0, _, _] => plan.rows.push(each),
@@ -99,14 +101,15 @@ impl Plan {
     }
 
     fn dots(loops: &[AxisLoop], lanes: usize) -> Option<Self> {
-        let mut plan = Self::thin(Method::Dots, loops.iter().copied());
+        // The larger operand becomes `a`. It is read once, in order, while the smaller stays in the cache.
+        let longest = loops.iter().filter(|each| !each.is_summed()).max_by_key(|each| each.len);
+        let swapped = longest.is_some_and(|each| each.strides[A] == 0);
+        let loops = loops.iter().map(|each| each.swapped_if(swapped));
+        let mut plan = Self { swapped, ..Self::thin(Method::Dots, loops) };
         let [_, m, _, k] = plan.lens();
         let run = plan.depth.0.last().filter(|inner| inner.strides[A] == 1 && inner.strides[B] == 1)?.len;
         plan.cycles = m as f32 * (k / run * (run / lanes + run % lanes + 1) + 12) as f32;
-        // The larger operand is read once, in order, while the smaller stays in the cache.
-        let larger =
-            plan.rows.0.iter().max_by_key(|each| each.len).map_or(A, |each| if each.strides[A] == 0 { B } else { A });
-        plan.rows.follow(larger);
+        plan.rows.follow(A);
         Some(plan)
     }
 
@@ -127,14 +130,24 @@ impl Plan {
         plan
     }
 
+    /// Whether the batch's items share the cache lines of `a`, as the groups of a convolution do. They then take turns
+    /// on a little of the rest at a time.
+    pub(super) fn interleaves_batch(&self) -> bool {
+        let reach = |axis: &Axis| axis.0.iter().map(|each| each.len * each.strides[A].unsigned_abs()).max();
+        let is_short = |each: &AxisLoop| (1..=32).contains(&each.strides[A].unsigned_abs());
+        self.batch.0.last().is_some_and(is_short) && reach(&self.batch) < reach(&self.rows).max(reach(&self.depth))
+    }
+
     fn lens(&self) -> [usize; 4] {
         [&self.batch, &self.rows, &self.columns, &self.depth].map(Axis::len)
     }
 
     /// Into how many parts the batch, rows, columns and depth are cut.
     pub(super) fn parts(&self) -> [usize; 4] {
-        let (lens, cycles) = (self.lens(), self.cycles as usize);
-        let mut parts = [1, 1, 1, lens[3].div_ceil(LONGEST_SUM)];
+        // What dots read seldom comes from the cache.
+        let (lens, cycles) = (self.lens(), self.cycles as usize * if self.method == Method::Dots { 2 } else { 1 });
+        let interleaves = cycles >= 2 * CYCLES_PER_THREAD && self.interleaves_batch();
+        let mut parts = [1, 1, 1, lens[3].div_ceil(if interleaves { INTERLEAVED_SUM } else { LONGEST_SUM })];
         if cycles < 2 * CYCLES_PER_THREAD {
             return parts;
         }
@@ -146,7 +159,7 @@ impl Plan {
         // adds a pass over the output.
         let best_cut = |parts: [usize; 4], factor: usize| {
             let [batch, m, n, k] = std::array::from_fn(|axis| lens[axis] / parts[axis]);
-            let batch_divides = batch.is_multiple_of(factor) || batch >= 4 * factor;
+            let batch_divides = !interleaves && (batch.is_multiple_of(factor) || batch >= 4 * factor);
             let scores = [if batch_divides { usize::MAX } else { batch }, m, n / 64 * 64, k / 512 * 64];
             scores.into_iter().enumerate().rev().max_by_key(|&(_, score)| score).unwrap_or_default()
         };

@@ -35,7 +35,7 @@ const fn has_32_registers<S: Simd>() -> bool {
 }
 
 /// The columns of a full tile.
-pub(super) fn widest<T: Lane>() -> usize {
+pub(crate) fn widest<T: Lane>() -> usize {
     fn vectors<S: Simd>(_: S) -> usize {
         if has_32_registers::<S>() { 4 } else { 2 }
     }

@@ -160,7 +160,7 @@ pub(super) fn add_product(out: &mut [f64], spacing: usize, a: View, b: View) {
         each(a.width, [a.strides[1], b.strides[0], 0]),
         each(b.width, [0, b.strides[1], 1]),
     ];
-    contract(&loops, a.values.into(), b.values.into(), Addend::Output, out);
+    contract(&loops, a.values.into(), b.values.into(), Addend::Output, out.into());
 }
 
 /// Shorter loops than this are not worth choosing an instruction set for.

@@ -3,6 +3,7 @@
 //! Batch normalisation is the case of one sample, and one channel in each group.
 
 use std::iter::zip;
+use std::ops::Range;
 
 use super::moments::{AffineMap, Moments, origin, terms, unit};
 use super::{GRAIN, sums};
@@ -10,14 +11,15 @@ use crate::kernels::blocks::{block, for_each_block};
 use crate::kernels::math::Real;
 use crate::kernels::pool::Scratch;
 use crate::kernels::simd::vectorized;
-use crate::kernels::threads::{parallel_chunks, piece, piece_count};
+use crate::kernels::stored::{Stored, Target};
+use crate::kernels::threads::{parallel_chunks, parallel_ranges, piece, piece_count};
 
 /// How many channels-last pixels are summed in registers at a time.
 const PIXELS_PER_RUN: usize = 32;
 
 /// `x` is laid out as `[samples, outer, channels, inner]`, and is not empty. Channels-last data has an `inner` of 1.
 pub(crate) struct ChannelNorm<'a, T> {
-    pub x: &'a [T],
+    pub x: Stored<'a, T>,
     pub samples: usize,
     pub outer: usize,
     pub inner: usize,
@@ -31,11 +33,11 @@ pub(crate) struct ChannelNorm<'a, T> {
 
 impl<T: Real> ChannelNorm<'_, T> {
     /// Writes the output, and returns each group's mean and biased variance.
-    pub(crate) fn forward(&self, bias: &[T], out: &mut [T]) -> Vec<[f64; 2]> {
+    pub(crate) fn forward(&self, bias: &[T], out: Target<T>) -> Vec<[f64; 2]> {
         let origins = self.origins();
         let moments = self.moments(&origins, &self.channel_sums::<2>(&origins, self.x));
         if let Some((x, units)) = self.rescaled(&moments) {
-            let moments = ChannelNorm { x: &x, units: Some(&units), ..*self }.forward(bias, out);
+            let moments = ChannelNorm { x: Stored::Wide(&x), units: Some(&units), ..*self }.forward(bias, out);
             return zip(moments, units).map(|([mean, variance], unit)| [mean * unit, variance * unit * unit]).collect();
         }
         let line = |slot: usize| {
@@ -47,13 +49,16 @@ impl<T: Real> ChannelNorm<'_, T> {
     }
 
     /// Writes the gradients of x, the weight and the bias.
-    pub(crate) fn backward(&self, g: &[T], dx: &mut [T], dweight: &mut [T], dbias: &mut [T]) {
+    pub(crate) fn backward(&self, g: Stored<T>, dx: Target<T>, dweight: &mut [T], dbias: &mut [T]) {
         let (channels, origins) = (self.weight.len(), self.origins());
         let sums = self.channel_sums::<4>(&origins, g);
         let moments = self.moments(&origins, &sums);
         if let Some((x, units)) = self.rescaled(&moments) {
-            ChannelNorm { x: &x, units: Some(&units), ..*self }.backward(g, dx, dweight, dbias);
-            return dx.iter_mut().enumerate().for_each(|(at, dx)| *dx = T::of(dx.as_f64() / units[self.group_of(at)]));
+            let (rescaled, mut wide) = (ChannelNorm { x: Stored::Wide(&x), units: Some(&units), ..*self }, x.clone());
+            rescaled.backward(g, wide[..].as_mut().into(), dweight, dbias);
+            wide.iter_mut().enumerate().for_each(|(at, dx)| *dx = T::of(dx.as_f64() / units[self.group_of(at)]));
+            // SAFETY: no other thread is at work.
+            return unsafe { dx.write(0, &wide) };
         }
         let weight = |slot: usize| self.weight[slot % channels].as_f64();
 
@@ -79,15 +84,16 @@ impl<T: Real> ChannelNorm<'_, T> {
             return None;
         }
         let mut largest = vec![0f64; moments.len()];
-        for (at, x) in self.x.iter().enumerate() {
-            largest[self.group_of(at)] = largest[self.group_of(at)].max(x.as_f64().abs());
+        let values = || (0..self.x.len()).map(|at| (self.group_of(at), self.x.get(at).as_f64()));
+        for (group, x) in values() {
+            largest[group] = largest[group].max(x.abs());
         }
         let unit_of = |(moments, largest): (&Moments, f64)| match moments.is_in_range::<T>() {
             true => 1.0,
             false => unit(largest, self.eps),
         };
         let units: Vec<_> = zip(moments, largest).map(unit_of).collect();
-        Some((self.x.iter().enumerate().map(|(at, x)| T::of(x.as_f64() / units[self.group_of(at)])).collect(), units))
+        Some((values().map(|(group, x)| T::of(x / units[group])).collect(), units))
     }
 
     fn group_of(&self, at: usize) -> usize {
@@ -97,10 +103,12 @@ impl<T: Real> ChannelNorm<'_, T> {
 
     /// One for each slot, which is a channel of a sample. Those of a group are the same.
     fn origins(&self) -> Vec<f64> {
-        let groups = self.x.chunks(self.x.len() / self.samples).flat_map(|sample| {
-            sample.chunks(self.channels_per_group * self.inner).take(self.weight.len() / self.channels_per_group)
-        });
-        groups.flat_map(|group| std::iter::repeat_n(origin(group[0]), self.channels_per_group)).collect()
+        let (channels, sample_len) = (self.weight.len(), self.x.len() / self.samples);
+        let first_of_group = |slot: usize| {
+            slot / channels * sample_len
+                + slot % channels / self.channels_per_group * self.channels_per_group * self.inner
+        };
+        (0..self.samples * channels).map(|slot| origin(self.x.get(first_of_group(slot)))).collect()
     }
 
     fn moments<const K: usize>(&self, origins: &[f64], sums: &[[f64; K]]) -> Vec<Moments> {
@@ -115,7 +123,7 @@ impl<T: Real> ChannelNorm<'_, T> {
     }
 
     /// The sums of the first `K` terms for each slot.
-    fn channel_sums<const K: usize>(&self, origins: &[f64], g: &[T]) -> Vec<[f64; K]> {
+    fn channel_sums<const K: usize>(&self, origins: &[f64], g: Stored<T>) -> Vec<[f64; K]> {
         let (channels, row_len) = (self.weight.len(), self.weight.len() * self.inner);
         // Many samples are work enough to share out. A few are cut into pieces.
         let pieces = piece_count(self.samples * self.outer, GRAIN.div_ceil(row_len)).div_ceil(self.samples);
@@ -128,7 +136,7 @@ impl<T: Real> ChannelNorm<'_, T> {
                 let origins = &origins[sample * channels..][..channels];
                 vectorized(
                     #[inline(always)]
-                    || self.sum_rows::<K>(&self.x[at.clone()], &g[at], origins, partial),
+                    || self.sum_rows::<K>(g, at, origins, partial),
                 );
             }
         });
@@ -143,11 +151,16 @@ impl<T: Real> ChannelNorm<'_, T> {
 
     /// Fills `totals`, which is `[K, channels]`.
     #[inline(always)]
-    fn sum_rows<const K: usize>(&self, x: &[T], g: &[T], origins: &[f64], totals: &mut [f64]) {
+    fn sum_rows<const K: usize>(&self, g: Stored<T>, range: Range<usize>, origins: &[f64], totals: &mut [f64]) {
         let (channels, inner) = (origins.len(), self.inner);
+        let run = if inner > 1 { inner } else { PIXELS_PER_RUN * channels };
+        let [mut x_spare, mut g_spare] = [self.spare(run), self.spare(run)];
         totals.fill(0.0);
-        if inner > 1 {
-            for (channel, (x, g)) in zip((0..channels).cycle(), zip(x.chunks(inner), g.chunks(inner))) {
+        for (channel, start) in zip((0..channels).cycle(), range.clone().step_by(run)) {
+            let at = start..range.end.min(start + run);
+            let x = self.x.read(at.clone(), &mut x_spare);
+            let g = if K > 2 { g.read(at, &mut g_spare) } else { x };
+            if inner > 1 {
                 let origin = origins[channel];
                 let sums = sums(
                     [x, g],
@@ -155,10 +168,8 @@ impl<T: Real> ChannelNorm<'_, T> {
                     |[x, g]| terms::<T, K>(x, origin, g),
                 );
                 zip(totals.chunks_mut(channels), sums).for_each(|(totals, sum)| totals[channel] += sum);
+                continue;
             }
-            return;
-        }
-        for (x, g) in zip(x.chunks(PIXELS_PER_RUN * channels), g.chunks(PIXELS_PER_RUN * channels)) {
             for_each_block!(channels, |start, N| {
                 let (origins, mut sums) = (block::<f64, N>(origins, start), [[0.0; N]; K]);
                 for (x, g) in zip(x.chunks(channels), g.chunks(channels)) {
@@ -176,8 +187,18 @@ impl<T: Real> ChannelNorm<'_, T> {
         }
     }
 
+    /// Room for a run of widened half floats.
+    fn spare(&self, run: usize) -> Scratch<T> {
+        Scratch::new(run.min(self.x.len()))
+    }
+
     /// Writes each slot's line at x, plus its gain times g if `WITH_G`.
-    fn apply<const WITH_G: bool>(&self, coefficients: &dyn Fn(usize) -> (AffineMap<T>, T), g: &[T], out: &mut [T]) {
+    fn apply<const WITH_G: bool>(
+        &self,
+        coefficients: &dyn Fn(usize) -> (AffineMap<T>, T),
+        g: Stored<T>,
+        out: Target<T>,
+    ) {
         let (channels, inner) = (self.weight.len(), self.inner);
         let (lines, gains): (Vec<_>, Vec<_>) = (0..self.samples * channels).map(coefficients).unzip();
         let column = |field: fn(&AffineMap<T>) -> T| lines.iter().map(field).collect::<Vec<T>>();
@@ -185,33 +206,50 @@ impl<T: Real> ChannelNorm<'_, T> {
 
         // A run is all channels of a pixel, or all pixels of a channel.
         let (run, runs_per_row) = if inner == 1 { (channels, 1) } else { (inner, channels) };
-        parallel_chunks(out, run, GRAIN.div_ceil(run), |first, out| {
+        parallel_ranges(self.x.len() / run, GRAIN.div_ceil(run), &|runs| {
+            let [mut x_spare, mut g_spare, mut out_spare] = [(); 3].map(|()| self.spare(run));
             vectorized(
                 #[inline(always)]
                 || {
-                    for (index, out) in zip(first.., out.chunks_exact_mut(run)) {
-                        let (x, g) = (&self.x[index * run..][..run], &g[index * run..][..run]);
+                    for index in runs {
+                        let at = index * run..(index + 1) * run;
+                        let x = self.x.read(at.clone(), &mut x_spare);
+                        let g = if WITH_G { g.read(at.clone(), &mut g_spare) } else { x };
                         let slot = index / (self.outer * runs_per_row) * channels;
-                        if inner == 1 {
-                            for_each_block!(run, |start, N| {
-                                let at = |all| block::<T, N>(all, slot + start);
-                                let (centres, slopes, intercepts, gains) =
-                                    (at(&centres), at(&slopes), at(&intercepts), at(&gains));
-                                let (x, g, mut values) =
-                                    (block::<T, N>(x, start), block::<T, N>(g, start), [T::zero(); N]);
-                                for c in 0..N {
-                                    let line =
-                                        AffineMap { centre: centres[c], slope: slopes[c], intercept: intercepts[c] };
-                                    values[c] = value::<T, WITH_G>(line, gains[c], x[c], g[c]);
-                                }
-                                out[start..start + N].copy_from_slice(&values);
-                            });
-                        } else {
-                            let (line, gain) = (lines[slot + index % channels], gains[slot + index % channels]);
-                            for (out, (&x, &g)) in zip(out, zip(x, g)) {
-                                *out = value::<T, WITH_G>(line, gain, x, g);
-                            }
-                        }
+                        // SAFETY: each thread has its own runs.
+                        unsafe {
+                            out.fill(
+                                at,
+                                &mut out_spare,
+                                #[inline(always)]
+                                |out| {
+                                    if inner == 1 {
+                                        for_each_block!(run, |start, N| {
+                                            let at = |all| block::<T, N>(all, slot + start);
+                                            let (centres, slopes, intercepts, gains) =
+                                                (at(&centres), at(&slopes), at(&intercepts), at(&gains));
+                                            let (x, g, mut values) =
+                                                (block::<T, N>(x, start), block::<T, N>(g, start), [T::zero(); N]);
+                                            for c in 0..N {
+                                                let line = AffineMap {
+                                                    centre: centres[c],
+                                                    slope: slopes[c],
+                                                    intercept: intercepts[c],
+                                                };
+                                                values[c] = value::<T, WITH_G>(line, gains[c], x[c], g[c]);
+                                            }
+                                            out[start..start + N].copy_from_slice(&values);
+                                        });
+                                    } else {
+                                        let (line, gain) =
+                                            (lines[slot + index % channels], gains[slot + index % channels]);
+                                        for (out, (&x, &g)) in zip(out, zip(x, g)) {
+                                            *out = value::<T, WITH_G>(line, gain, x, g);
+                                        }
+                                    }
+                                },
+                            )
+                        };
                     }
                 },
             );

@@ -3,11 +3,12 @@
 use std::iter::zip;
 
 use super::softmax::shifted_exp;
-use super::{GRAIN, TILE, for_each_tile, largest, sum};
+use super::{GRAIN, TILE, largest, sum};
 use crate::kernels::math::{Real, below};
 use crate::kernels::pool::Scratch;
 use crate::kernels::simd::vectorized;
-use crate::kernels::threads::parallel_chunks;
+use crate::kernels::stored::{Stored, Target};
+use crate::kernels::threads::{parallel_chunks, parallel_ranges};
 
 /// What each row should predict.
 pub(crate) struct Targets<'a> {
@@ -32,19 +33,19 @@ impl Targets<'_> {
 }
 
 /// Writes each row's loss.
-pub(crate) fn forward<T: Real>(logits: &[T], targets: &Targets, losses: &mut [f64]) {
+pub(crate) fn forward<T: Real>(logits: Stored<T>, targets: &Targets, losses: &mut [f64]) {
     let &Targets { classes, smoothing, .. } = targets;
     if classes == 0 {
         return losses.fill(0.0);
     }
     parallel_chunks(losses, 1, GRAIN.div_ceil(classes), |first_row, losses| {
         let tile_rows = TILE.div_ceil(classes);
-        let mut scratch = Scratch::new(tile_rows * classes);
+        let [mut scratch, mut spare] = [(); 2].map(|()| Scratch::new(tile_rows * classes));
         vectorized(
             #[inline(always)]
             || {
                 for (first_row, losses) in zip((first_row..).step_by(tile_rows), losses.chunks_mut(tile_rows)) {
-                    let tile = &logits[first_row * classes..][..losses.len() * classes];
+                    let tile = logits.read(first_row * classes..(first_row + losses.len()) * classes, &mut spare);
                     shifted_exp(tile, classes, &mut scratch[..tile.len()]);
                     for ((row, loss), (x, exp)) in
                         zip(first_row.., losses).zip(zip(tile.chunks(classes), scratch.chunks(classes)))
@@ -76,28 +77,54 @@ fn mean_gap<T: Real>(x: &[T], class: usize, smoothing: f64) -> f64 {
 }
 
 /// Writes `scale` g (softmax - target), where `g` has one element for each row, or one for all.
-pub(crate) fn backward<T: Real>(g: &[T], scale: f64, logits: &[T], targets: &Targets, out: &mut [T]) {
-    let &Targets { classes, smoothing, .. } = targets;
-    for_each_tile(
-        out,
-        classes,
-        #[inline(always)]
-        |at, out| {
-            shifted_exp(&logits[at.clone()], classes, out);
-            for (row, out) in zip(at.start / classes.., out.chunks_mut(classes)) {
-                let Some(class) = targets.class(row) else {
-                    out.fill(T::zero());
-                    continue;
-                };
-                let (g, total) = (g[row.min(g.len() - 1)].as_f64() * scale, sum(out));
-                let spread = smoothing / classes as f64;
-                let labelled = g * (out[class].as_f64() / total - spread - (1.0 - smoothing));
-                let (slope, offset) = (T::of(g / total), T::of(g * spread));
-                for value in &mut *out {
-                    *value = *value * slope - offset;
+pub(crate) fn backward<T: Real>(g: Stored<T>, scale: f64, logits: Stored<T>, targets: &Targets, out: Target<T>) {
+    let classes = targets.classes.max(1);
+    parallel_ranges(logits.len() / classes, GRAIN.div_ceil(classes), &|rows| {
+        let tile_rows = TILE.div_ceil(classes);
+        let [mut logits_spare, mut out_spare] = [(); 2].map(|()| Scratch::new(tile_rows * classes));
+        vectorized(
+            #[inline(always)]
+            || {
+                for first_row in rows.clone().step_by(tile_rows) {
+                    let at = first_row * classes..rows.end.min(first_row + tile_rows) * classes;
+                    let tile = logits.read(at.clone(), &mut logits_spare);
+                    let weight = |row: usize| g.get(row.min(g.len() - 1)).as_f64() * scale;
+                    // SAFETY: each thread has its own rows.
+                    unsafe {
+                        out.fill(
+                            at,
+                            &mut out_spare,
+                            #[inline(always)]
+                            |out| differentiate(tile, first_row, weight, targets, out),
+                        )
+                    };
                 }
-                out[class] = T::of(labelled);
-            }
-        },
-    );
+            },
+        );
+    });
+}
+
+#[inline(always)]
+fn differentiate<T: Real>(
+    tile: &[T],
+    first_row: usize,
+    weight: impl Fn(usize) -> f64,
+    targets: &Targets,
+    out: &mut [T],
+) {
+    let &Targets { classes, smoothing, .. } = targets;
+    shifted_exp(tile, classes, out);
+    for (row, out) in zip(first_row.., out.chunks_mut(classes)) {
+        let Some(class) = targets.class(row) else {
+            out.fill(T::zero());
+            continue;
+        };
+        let (g, total, spread) = (weight(row), sum(out), smoothing / classes as f64);
+        let labelled = g * (out[class].as_f64() / total - spread - (1.0 - smoothing));
+        let (slope, offset) = (T::of(g / total), T::of(g * spread));
+        for value in &mut *out {
+            *value = *value * slope - offset;
+        }
+        out[class] = T::of(labelled);
+    }
 }

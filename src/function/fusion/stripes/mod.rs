@@ -23,7 +23,7 @@ const MOST_WAITING: usize = 4096;
 /// What other nodes make in the midst of a region lives until its end, so only this much is allowed.
 const MOST_HELD_BYTES: usize = 64 << 20;
 /// The fewest units that two stripes can share.
-const FEWEST_UNITS: usize = 2 * run::UNITS_IN_A_STRIPE;
+const FEWEST_UNITS: usize = 2 * crate::eager::parts::UNITS_IN_A_PART;
 
 /// `None` if no region would gain.
 pub(super) fn fuse(graph: &Graph) -> Result<Option<Graph>> {

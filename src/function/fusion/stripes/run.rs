@@ -1,27 +1,25 @@
 //! The op that runs a region, and its choice of how many stripes to cut.
 
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
 use crate::eager::facts::{Share, Way};
+use crate::eager::parts::{UNITS_IN_A_PART, Units};
 use crate::eager::{AttrType, Attrs, Call, Input, Line, Op, attrs, run_inferred};
 use crate::error::Result;
 use crate::function::Function;
 use crate::function::cache::Cache;
 use crate::function::fusion::{body, elementwise, groups};
 use crate::function::graph::{Graph, Node, Value, Values};
-use crate::kernels::threads::{parallel_for, piece, thread_count, with_thread_count};
-use crate::kernels::tiles::{self, Strided};
+use crate::kernels::threads::thread_count;
 use crate::ops::binary::ADD;
-use crate::tensor::{Shape, Spec, Tensor, layout};
+use crate::tensor::{Spec, Tensor};
 
 static STRIPED: Op = Op::new("Striped", 1..=usize::MAX, infer, compute)
     .with_attrs(&[("body", AttrType::Object), ("stripes", AttrType::Object)]);
 
-/// At least. An axis of size 1 would be broadcast, and has no place in a layout.
-pub(super) const UNITS_IN_A_STRIPE: usize = 2;
 /// Stripes are cut until the largest value is this small, so that it fits in the second-level cache.
 const VALUE_BYTES: usize = 512 << 10;
 /// The bytes that stripes keep in cache must be this many times those that they move in addition.
@@ -37,7 +35,7 @@ pub(super) struct Striped {
     ways: Vec<Way>,
     /// For each output.
     shares: Vec<Share>,
-    units: usize,
+    units: Units,
     /// So many stripes would fit the cache, and only so many cost less than they save.
     wanted: usize,
     affordable: usize,
@@ -86,9 +84,9 @@ impl Striped {
             }
         }
         let affordable = (saved / LEAST_GAIN / (repeated + terms)).min(MOST_TERM_BYTES as f64 / terms) as usize;
-        let (affordable, wanted) = (affordable.min(units / UNITS_IN_A_STRIPE), largest as usize / VALUE_BYTES);
+        let (affordable, wanted) = (affordable.min(units / UNITS_IN_A_PART), largest as usize / VALUE_BYTES);
         let whole = (affordable >= 2).then(|| Function::new(whole, Vec::new()))?;
-        Some(Self { whole, ways, shares, units, wanted, affordable, bodies: Cache::default() })
+        Some(Self { whole, ways, shares, units: Units(units), wanted, affordable, bodies: Cache::default() })
     }
 
     pub(super) fn into_node(self, inputs: &[Value], line: Line) -> Node {
@@ -101,15 +99,6 @@ impl Striped {
         self.wanted.max(1).div_ceil(threads).min(self.affordable / threads) * threads
     }
 
-    /// A share of a value, in a stripe of so many units.
-    fn spec_in(&self, units: usize, spec: &Spec, share: Share) -> Spec {
-        let mut shape = Shape::from_slice(spec.shape());
-        if let Share::Cut(axis) = share {
-            shape[axis] = shape[axis] / self.units * units;
-        }
-        spec.with_shape(shape)
-    }
-
     fn body(&self, units: usize) -> Result<Arc<Body>> {
         let make = || {
             let (whole, mut graph, mut sources) = (self.whole.graph(), Graph::new(), Vec::new());
@@ -119,11 +108,11 @@ impl Striped {
                 let copy = |(&input, &share): (&Value, &Share)| {
                     *copies.entry((input, share)).or_insert_with(|| {
                         sources.push((indices[&input], share));
-                        graph.push_parameter(self.spec_in(units, whole.spec_of(input), share))
+                        graph.push_parameter(self.units.spec_in(units, whole.spec_of(input), share))
                     })
                 };
                 let mut part = node.with_inputs(&node.inputs.iter().zip(&way.inputs).map(copy).collect::<Values>());
-                let spec = self.spec_in(units, whole.spec_of(node.output()), way.outputs[0]);
+                let spec = self.units.spec_in(units, whole.spec_of(node.output()), way.outputs[0]);
                 part.attrs = node.op.attrs_for_shape(&node.attrs, spec.shape());
                 copies.extend(node.outputs().zip(way.outputs.iter().copied()).zip(graph.push(part)?));
             }
@@ -134,56 +123,18 @@ impl Striped {
         self.bodies.get_or_make(|&known| known == units, make)
     }
 
-    /// A view of the share of `whole` that some units make up.
-    fn part(&self, units: &Range<usize>, whole: &Tensor, share: Share) -> Tensor {
-        let Share::Cut(axis) = share else { return whole.clone() };
-        let offset = (whole.shape()[axis] / self.units * units.start) as isize * whole.strides()[axis];
-        whole.view(self.spec_in(units.len(), whole.spec(), share).shape(), whole.strides().into(), offset)
-    }
-
     fn run(&self, units: &Range<usize>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let Body { graph, sources } = &*self.body(units.len())?;
-        graph.run_kernels(sources.iter().map(|&(index, share)| self.part(units, inputs[index], share)).collect())
+        graph.run_kernels(sources.iter().map(|&(index, share)| self.units.part(units, inputs[index], share)).collect())
     }
 
     fn run_in_stripes(&self, count: usize, call: &Call) -> Result<Vec<Tensor>> {
-        let (inputs, attrs, specs) = (Vec::from_iter(call.inputs()), &Attrs::new(), call.outputs);
-        let joined: Vec<OnceLock<Result<Tensor>>> = specs.iter().map(|_| OnceLock::new()).collect();
-        let run_stripe = |units: Range<usize>| {
-            let mut terms = Vec::new();
-            for (index, (part, &share)) in self.run(&units, &inputs)?.into_iter().zip(&self.shares).enumerate() {
-                if share == Share::Term {
-                    terms.push(part);
-                    continue;
-                }
-                let allocate =
-                    || Tensor::allocate_in_order(&specs[index], layout::memory_order(part.strides()).into_iter());
-                let place =
-                    self.part(&units, joined[index].get_or_init(allocate).as_ref().map_err(Clone::clone)?, share);
-                assert_eq!(place.spec(), part.spec());
-                let operands: [Strided; 2] = [&place, &part].map(|it| it.strided(part.shape()));
-                // SAFETY: nothing reads the output yet, and each stripe writes to its own part.
-                unsafe { tiles::map(part.shape(), &operands, Tensor::conversion(part.dtype(), part.dtype())) };
-            }
-            Ok(terms.into_iter())
+        let inputs = Vec::from_iter(call.inputs());
+        let add = |sum: Tensor, term| {
+            let specs = [sum.spec().clone()];
+            Ok(run_inferred(&ADD, &mut [sum, term].map(Input::Owned), &Attrs::new(), &specs, call.line)?.remove(0))
         };
-        let stripes: Vec<OnceLock<Result<_>>> = (0..count).map(|_| OnceLock::new()).collect();
-        parallel_for(count, &|index| {
-            stripes[index].get_or_init(|| with_thread_count(1, || run_stripe(piece(self.units, count, index))));
-        });
-
-        let mut stripes = stripes.into_iter().filter_map(OnceLock::into_inner).collect::<Result<Vec<_>>>()?;
-        let finish = |(joined, spec): (OnceLock<_>, &Spec)| {
-            joined.into_inner().unwrap_or_else(|| {
-                let mut terms = stripes.iter_mut().filter_map(Iterator::next);
-                let first = terms.next().expect("there are several stripes");
-                terms.try_fold(first, |sum, term| {
-                    let inputs = &mut [sum, term].map(Input::Owned);
-                    Ok(run_inferred(&ADD, inputs, attrs, std::slice::from_ref(spec), call.line)?.remove(0))
-                })
-            })
-        };
-        joined.into_iter().zip(specs).map(finish).collect()
+        self.units.run(count, (call.outputs, &self.shares), &|units| self.run(units, &inputs), &add)
     }
 }
 
@@ -198,5 +149,7 @@ fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
     }
     let in_stripes = (striped.count() > 1).then(|| striped.run_in_stripes(striped.count(), call));
     // A stripe's error has the wrong shapes and positions in it. The whole fails as eager code would.
-    in_stripes.and_then(Result::ok).map_or_else(|| striped.run(&(0..striped.units), &Vec::from_iter(call.inputs())), Ok)
+    in_stripes
+        .and_then(Result::ok)
+        .map_or_else(|| striped.run(&(0..striped.units.0), &Vec::from_iter(call.inputs())), Ok)
 }

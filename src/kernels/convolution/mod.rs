@@ -1,11 +1,15 @@
 //! Two-dimensional convolution and its two backward passes, each as a contraction over a padded copy of an image.
 //!
 //! Shapes are `[batch, channels, height, width]` and `[out, in / groups, height, width]`. Inputs may have any strides.
-//! Images come out channels-last, and weights row-major. No matrix of patches is ever built.
+//! Images come out channels-last, and weights row-major. No matrix of patches is ever built. Half floats are widened
+//! as they are padded or, where each meets only one tap, as they are packed.
 
-use super::contraction::{Addend, AxisLoop, Source, StridedArray, contract};
+mod winograd;
+
+use super::contraction::{Addend, AxisLoop, Source, StridedArray, Tiler, contract};
 use super::pool::Scratch;
-use super::simd::Lane;
+use super::simd::{Lane, vectorized};
+use super::stored::Target;
 use super::threads::parallel_chunks;
 
 pub(crate) type Image<'a, T> = StridedArray<'a, T, 4>;
@@ -27,13 +31,18 @@ pub(crate) fn convolve<T: Lane>(
     bias: Option<StridedArray<T, 1>>,
     geometry: Geometry,
     size: [usize; 2],
-    out: &mut [T],
+    out: Target<T>,
 ) {
     let [filters, _, kernel @ ..] = weight.shape;
-    let (input_copy, weight_copy) = (&mut None, &mut None);
-    let input = window(input, geometry.padding, geometry.reach(size, kernel), input_copy);
-    let weight = arranged(weight, weight_copy);
     let shape = [input.shape[0], filters, size[0], size[1]];
+    if winograd::suits::<T>(geometry, weight.shape, shape)
+        && winograd::convolve(input, weight, bias, (geometry.padding, size), &out)
+    {
+        return;
+    }
+    let (input_copy, weight_copy) = (&mut None, &mut None);
+    let input = window(input, geometry.padding, geometry.reach(size, kernel), kernel != [1, 1], input_copy);
+    let weight = arranged(weight, weight_copy);
     let loops = geometry.loops(shape, weight.shape, input.strides, weight.strides, channels_last(shape));
     let mut loops = loops.map(|(len, strides)| AxisLoop::new(len, strides));
     let ([_, group, filter, ..], (addend, bias_stride)) = (&mut loops, addend(bias));
@@ -48,13 +57,18 @@ pub(crate) fn correlate<T: Lane>(
     upstream: Image<T>,
     geometry: Geometry,
     kernel: [usize; 2],
-    out: &mut [T],
+    out: Target<T>,
 ) {
     let [_, filters, size @ ..] = upstream.shape;
-    let (input_copy, upstream_copy) = (&mut None, &mut None);
-    let input = window(input, geometry.padding, geometry.reach(size, kernel), input_copy);
-    let upstream = window(upstream, [0, 0], size, upstream_copy);
     let shape = [filters, input.shape[1] / geometry.groups, kernel[0], kernel[1]];
+    if winograd::suits::<T>(geometry, shape, upstream.shape)
+        && winograd::correlate(input, upstream, geometry.padding, &out)
+    {
+        return;
+    }
+    let (input_copy, upstream_copy) = (&mut None, &mut None);
+    let input = window(input, geometry.padding, geometry.reach(size, kernel), kernel != [1, 1], input_copy);
+    let upstream = window(upstream, [0, 0], size, geometry.groups > 1, upstream_copy);
     let strides = [shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1].map(|stride| stride as isize);
     let loops = geometry.loops(upstream.shape, shape, input.strides, strides, upstream.strides);
     let loops = loops.map(|(len, [input, weight, upstream])| AxisLoop::new(len, [input, upstream, weight]));
@@ -71,16 +85,22 @@ pub(crate) fn convolve_transposed<T: Lane>(
     bias: Option<StridedArray<T, 1>>,
     geometry: Geometry,
     size: [usize; 2],
-    out: &mut [T],
+    mut out: Target<T>,
 ) {
-    if out.is_empty() {
+    if out.len() == 0 {
         return;
     }
     let (Geometry { stride, padding, dilation, groups }, [filters, inputs, kernel @ ..]) = (geometry, weight.shape);
+    if winograd::suits::<T>(geometry, weight.shape, [upstream.shape[0], inputs, size[0], size[1]]) {
+        let turned = weight.transposed(0, 1).reversed(2).reversed(3);
+        if winograd::convolve(upstream, turned, bias, (padding.map(|padding| 2 - padding), size), &out) {
+            return;
+        }
+    }
     let margin = [0, 1].map(|at| ((kernel[at] - 1) * dilation[at]).saturating_sub(padding[at]) / stride[at]);
     let extent = [0, 1].map(|at| margin[at] + (size[at] - 1 + padding[at]) / stride[at] + 1);
     let (upstream_copy, weight_copy) = (&mut None, &mut None);
-    let upstream = window(upstream, margin, extent, upstream_copy);
+    let upstream = window(upstream, margin, extent, kernel != [1, 1], upstream_copy);
     let weight = arranged(weight, weight_copy);
     let (batch, (addend, bias_stride)) = (upstream.shape[0], addend(bias));
     let (from, by, to) = (upstream.strides, weight.strides, channels_last([batch, inputs * groups, size[0], size[1]]));
@@ -114,7 +134,7 @@ pub(crate) fn convolve_transposed<T: Lane>(
                     ),
                 ]);
             }
-            let out = &mut out[row * to[2] as usize + column * to[3] as usize..];
+            let out = out.tail(row * to[2] as usize + column * to[3] as usize);
             contract(&loops, upstream.source, weight.source, addend, out);
         }
     }
@@ -161,24 +181,27 @@ fn channels_last([_, channels, height, width]: [usize; 4]) -> [isize; 4] {
 /// Where one kind of channel is too few to fill a vector, vectors run along the other, which must then be dense.
 fn arranged<'a, T: Lane>(weight: Image<'a, T>, copy: &'a mut Option<Scratch<T>>) -> Image<'a, T> {
     match weight.shape {
-        [_, ..=4, kernel @ ..] => window(weight.transposed(0, 1), [0, 0], kernel, copy).transposed(0, 1),
-        [..=4, _, kernel @ ..] => window(weight, [0, 0], kernel, copy),
+        [_, ..=4, kernel @ ..] => window(weight.transposed(0, 1), [0, 0], kernel, true, copy).transposed(0, 1),
+        [..=4, _, kernel @ ..] => window(weight, [0, 0], kernel, true, copy),
+        [_, _, kernel @ ..] if kernel != [1, 1] => window(weight, [0, 0], kernel, true, copy),
         _ => weight,
     }
 }
 
-/// A channels-last image of `size` that holds `image` from `corner` on, and zeros around it. If that takes a copy, it
-/// is kept in `copy`.
+/// A channels-last image of `size` that holds `image` from `corner` on, and zeros around it. If that takes a copy, or
+/// it must `widen` half floats, the copy is kept in `copy`.
 fn window<'a, T: Lane>(
     image: Image<'a, T>,
     corner: [usize; 2],
     size: [usize; 2],
+    widen: bool,
     copy: &'a mut Option<Scratch<T>>,
 ) -> Image<'a, T> {
     const ELEMENTS_PER_TASK: usize = 1 << 14;
     let Image { source: Source { data, .. }, shape: [batch, channels, height, width], strides } = image;
     let has_dense_channels = channels == 1 || strides[1] == 1;
-    if corner == [0, 0] && size[0] <= height && size[1] <= width && has_dense_channels {
+    let fits = corner == [0, 0] && size[0] <= height && size[1] <= width && has_dense_channels;
+    if fits && !(widen && data.half().is_some()) {
         return image;
     }
     let shape = [batch, channels, size[0], size[1]];
@@ -186,6 +209,7 @@ fn window<'a, T: Lane>(
     let (line_len, left) = (size[1] * channels, corner[1].min(size[1]));
     let kept = left * channels..size[1].min(left + width) * channels;
     parallel_chunks(copy, line_len, ELEMENTS_PER_TASK.div_ceil(line_len.max(1)), |first, lines| {
+        let mut tiler = Tiler::default();
         for (index, line) in (first..).zip(lines.chunks_mut(line_len)) {
             let row = (index % size[0]).wrapping_sub(corner[0]);
             if row >= height || kept.is_empty() {
@@ -194,17 +218,16 @@ fn window<'a, T: Lane>(
             }
             line[..kept.start].fill(T::zero());
             line[kept.end..].fill(T::zero());
-            let start = image.narrowed(2, row..row + 1).matrix(index / size[0], 0).source.offset;
+            let pixels = image.transposed(1, 2).matrix(index / size[0], row).t().narrowed(0, 0..kept.len() / channels);
             if has_dense_channels && strides[3] == channels as isize {
-                line[kept.clone()].copy_from_slice(&data[start..][..kept.len()]);
-                continue;
-            }
-            for (column, pixel) in (0..).zip(line[kept.clone()].chunks_mut(channels)) {
-                for (channel, value) in (0..).zip(pixel) {
-                    *value = data[start.wrapping_add_signed(column * strides[3] + channel * strides[1])];
-                }
+                vectorized(
+                    #[inline(always)]
+                    || data.copy_to(pixels.source.offset, &mut line[kept.clone()]),
+                );
+            } else {
+                tiler.pack(pixels, &mut line[kept.clone()], channels);
             }
         }
     });
-    Image { source: copy[..].into(), shape, strides: channels_last(shape) }
+    Image { source: (&copy[..]).into(), shape, strides: channels_last(shape) }
 }
