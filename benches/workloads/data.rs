@@ -35,6 +35,12 @@ impl Data {
         draw(&self.input_stream, shape, |stream, index| box_muller(stream, index) as f32)
     }
 
+    /// Has the mean and variance of `normal`, and is quicker to make.
+    #[allow(dead_code)]
+    pub fn noise(&self, shape: &[usize]) -> Tensor {
+        draw(&self.input_stream, shape, |stream, index| ((2.0 * unit(stream, index) - 1.0) * 3f64.sqrt()) as f32)
+    }
+
     pub fn uniform(&self, shape: &[usize]) -> Tensor {
         draw(&self.input_stream, shape, |stream, index| unit(stream, index) as f32)
     }

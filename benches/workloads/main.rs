@@ -3,7 +3,10 @@
 #[cfg(feature = "pjrt")]
 mod compiled;
 mod data;
+mod llama;
 mod models;
+mod published;
+mod resnet;
 mod timing;
 
 use std::hint::black_box;
@@ -12,6 +15,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use data::Data;
 use models::{WORKLOADS, Workload};
+use published::PUBLISHED;
 
 const TRACED: &str = "gradtape-traced";
 #[cfg(not(feature = "pjrt"))]
@@ -23,7 +27,7 @@ const ENGINES: [&str; 4] = ["gradtape", TRACED, compiled::PJRT, compiled::HOST_S
 #[derive(Parser)]
 struct Options {
     /// Which to run [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.map(|(name, _)| name)))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().chain(&PUBLISHED).map(|(name, _)| name)))]
     workloads: Vec<String>,
     /// How to run them
     #[arg(long, value_parser = ENGINES, default_values = ENGINES)]
@@ -42,8 +46,9 @@ struct Options {
 fn main() {
     let options = Options::parse();
     let is_chosen = |name: &str| options.workloads.is_empty() || options.workloads.iter().any(|it| it == name);
-    for (name, build) in WORKLOADS.into_iter().filter(|(name, _)| is_chosen(name)) {
-        for engine in &options.engine {
+    for (name, build) in WORKLOADS.into_iter().chain(PUBLISHED).filter(|(name, _)| is_chosen(name)) {
+        let is_eager_only = PUBLISHED.iter().any(|(published, _)| *published == name);
+        for engine in options.engine.iter().filter(|engine| *engine == ENGINES[0] || !is_eager_only) {
             #[cfg(feature = "pjrt")]
             if [compiled::PJRT, compiled::HOST_SHARE].contains(&&**engine) {
                 let target = compiled::Target::new(engine).unwrap_or_else(|error| panic!("{error}"));

@@ -66,7 +66,13 @@ fn differentiating(inputs: Vec<Tensor>, loss: impl Fn(&[Tensor]) -> Tensor + Sen
     Workload { inputs, step: Box::new(step), rolled: None, trains: false }
 }
 
-fn training<M: Module + Send + Sync + 'static>(
+/// A step with no gradients.
+#[allow(dead_code)]
+pub fn inferring(inputs: Vec<Tensor>, result: impl Fn(&[Tensor]) -> Tensor + Send + Sync + 'static) -> Workload {
+    Workload { inputs, step: Box::new(move |inputs| Ok(vec![result(inputs)])), rolled: None, trains: false }
+}
+
+pub fn training<M: Module + Send + Sync + 'static>(
     optimizer: impl Optimizer + Send + Sync + 'static,
     model: M,
     inputs: Vec<Tensor>,

@@ -4,8 +4,14 @@
 
 #[path = "../../benches/workloads/data.rs"]
 mod data;
+#[path = "../../benches/workloads/llama.rs"]
+mod llama;
 #[path = "../../benches/workloads/models.rs"]
 mod models;
+#[path = "../../benches/workloads/published.rs"]
+mod published;
+#[path = "../../benches/workloads/resnet.rs"]
+mod resnet;
 
 use gradtape::prelude::*;
 use serde_json::Value;
@@ -38,6 +44,29 @@ fn check_on(engine: fn(models::Workload) -> models::Workload) {
             assert_eq!(results.len(), wanted.len(), "{name}");
             for (index, (got, want)) in results.iter().map(summary).zip(wanted).enumerate() {
                 let agree = got.iter().zip(want).all(|(got, it)| (got - it).abs() <= 1e-4 * want[0]);
+                assert!(agree, "{name}, step {number}, result {index}: {got:?}, but PyTorch gives {want:?}");
+            }
+        }
+    }
+}
+
+/// In bf16, a result may be about as far from PyTorch's in f32 as PyTorch's own in bf16 is.
+#[test]
+fn each_published_architecture_matches_pytorch() {
+    let expected: Value = serde_json::from_str(include_str!("expected.json")).unwrap();
+    for (name, build) in published::PUBLISHED {
+        let models::Workload { inputs, step, .. } =
+            build(&data::Data::new(expected["published_scale"].as_f64().unwrap()));
+        let in_f32 = name.trim_end_matches("_bf16");
+        let steps: Vec<Vec<[f64; 4]>> = serde_json::from_value(expected[in_f32].clone()).unwrap();
+        // Adam's first step goes by each gradient's sign, which rounding may flip.
+        for (number, wanted) in steps.iter().enumerate().take(if name == in_f32 { 2 } else { 1 }) {
+            let results = step(&inputs).unwrap();
+            assert_eq!(results.len(), wanted.len(), "{name}");
+            for (index, (got, want @ [norm, .., distance])) in results.iter().map(summary).zip(wanted).enumerate() {
+                // An error of some length moves a summary by 0.58 of that, as a standard deviation.
+                let tolerance = if name == in_f32 { 1e-4 * norm } else { 3.0 * distance + norm / 256.0 };
+                let agree = got.iter().zip(want).all(|(got, it)| (got - it).abs() <= tolerance);
                 assert!(agree, "{name}, step {number}, result {index}: {got:?}, but PyTorch gives {want:?}");
             }
         }

@@ -1,10 +1,11 @@
-"""Runs the workloads of time_torch.py on the tensors of benches/workloads/data.rs, and writes expected.json."""
+"""Runs the workloads of benches/peers on the tensors of benches/workloads/data.rs, and writes what the test expects."""
 
 import importlib
 import itertools
 import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +16,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parents[1] / "benches" / "peers"))
 time_torch = importlib.import_module("time_torch")
 time_torch.SCALE = 0.125
+time_models = importlib.import_module("time_models")
+time_models.SCALE = 0.1875
 
 
 def unit(stream, count):
@@ -30,6 +33,17 @@ def summary(tensor):
     return [float(f"{value:.7g}") for value in (values.norm(), *along)]
 
 
+def randint(streams, classes, shape):
+    return (unit(next(streams), math.prod(shape)) * classes).long().view(shape)
+
+
+def initialise(parameters):
+    for stream, weight in enumerate(parameters, 2000):
+        bound = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1
+        values = (weight == 1).all() + (2 * unit(stream, weight.numel()) - 1) * bound
+        weight.data.copy_(values.view(weight.shape))
+
+
 def run(workload):
     """For each step, the summaries of the loss and the gradients."""
     streams, steps = itertools.count(1000), []
@@ -43,22 +57,16 @@ def run(workload):
     def rand(*shape, requires_grad=False):
         return unit(next(streams), math.prod(shape)).float().view(shape).requires_grad_(requires_grad)
 
-    def randint(classes, shape):
-        return (unit(next(streams), math.prod(shape)) * classes).long().view(shape)
-
     def training(loss, parameters, *optimizer):
         parameters, losses = list(parameters), []
-        for stream, weight in enumerate(parameters, 2000):
-            bound = weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.1
-            values = (weight == 1).all() + (2 * unit(stream, weight.numel()) - 1) * bound
-            weight.data.copy_(values.view(weight.shape))
+        initialise(parameters)
         step = real_training(lambda: losses.append(loss()) or losses[-1], parameters, *optimizer)
         for _ in range(2):
             step()
             steps.append([summary(it) for it in (losses[-1], *(weight.grad for weight in parameters))])
 
     with (
-        patch.multiple(torch, randn=randn, rand=rand, randint=randint),
+        patch.multiple(torch, randn=randn, rand=rand, randint=partial(randint, streams)),
         patch.object(time_torch, "training", training),
         patch.object(torch.func, "grad", torch.func.grad_and_value),
     ):
@@ -71,6 +79,41 @@ def run(workload):
     return steps or [[summary(it) for it in (loss, *gradients)]]
 
 
+def run_published(workload, dtype):
+    """For each step, the loss and the gradients, or else the logits."""
+    streams, steps, real_training = itertools.count(1000), [], time_models.training
+
+    def noise(*shape):
+        return ((2 * unit(next(streams), math.prod(shape)) - 1) * 3**0.5).float().view(shape)
+
+    def training(loss, parameters):
+        parameters, losses = list(parameters), []
+        if workload is time_models.resnet:
+            initialise(parameters)
+        step = real_training(lambda: losses.append(loss()) or losses[-1], parameters)
+        # Half of LoRA's gradients are zero at first.
+        for _ in range(2 if workload is time_models.lora else 1):
+            step()
+            steps.append([losses[-1].detach(), *(weight.grad for weight in parameters)])
+
+    with (
+        patch.multiple(torch, randn=noise, randint=partial(randint, streams)),
+        patch.object(time_models, "training", training),
+    ):
+        step = workload(dtype)
+    return steps or [[step()[0]]]
+
+
+def published(workload):
+    """The summaries in f32, each followed by how far PyTorch's own bf16 result is from that tensor."""
+    exact, rounded = (run_published(workload, dtype) for dtype in (torch.float32, torch.bfloat16))
+    return [
+        [[*summary(a), summary(a - b)[0]] for a, b in zip(*step, strict=True)]
+        for step in zip(exact, rounded, strict=True)
+    ]
+
+
 rows = {"scale": time_torch.SCALE} | {workload.__name__: run(workload) for workload in time_torch.WORKLOADS}
+rows |= {"published_scale": time_models.SCALE} | {it.__name__: published(it) for it in time_models.WORKLOADS[:3]}
 lines = [f'"{name}": {json.dumps(value)}' for name, value in rows.items()]
 (HERE / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
