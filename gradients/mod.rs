@@ -29,6 +29,7 @@ mod matmul;
 mod normalization;
 mod pooling;
 mod reduce;
+mod scalar;
 mod scans;
 mod slicing;
 mod softmax;
@@ -65,6 +66,7 @@ fn built_in(rules: &mut Rules) {
     carried::register(rules);
     pooling::register(rules);
     reduce::register(rules);
+    scalar::register(rules);
     scans::register(rules);
     slicing::register(rules);
     softmax::register(rules);

@@ -14,6 +14,8 @@ mod ops;
 
 mod state;
 
+pub mod scalar;
+
 pub mod device;
 
 #[path = "../gradients/mod.rs"]
@@ -56,6 +58,8 @@ pub use gradients::{Backward, Contribution, Contributions, GradientRegistry, Sav
 pub use gradients::{register_gradient, register_no_gradient};
 pub use half::{bf16, f16};
 pub use kernels::threads::{set_thread_count, thread_count, with_thread_count};
+#[cfg(feature = "nalgebra")]
+pub use nalgebra;
 pub use ndarray;
 pub use ops::grid_sample::GridOptions;
 pub use ops::linalg::Triangle;
@@ -78,6 +82,8 @@ mod manual {
     struct Ops;
     #[doc = include_str!("../docs/tape.md")]
     struct Tape;
+    #[doc = include_str!("../docs/scalars.md")]
+    struct Scalars;
     #[doc = include_str!("../docs/debugging.md")]
     struct Debugging;
     #[doc = include_str!("../docs/functions.md")]

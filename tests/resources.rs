@@ -237,3 +237,15 @@ fn derivatives_of_a_loop_over_rows_cost_only_the_rows() {
         assert!(many < 5 * few, "{few} bytes became {many}");
     }
 }
+
+#[test]
+fn a_tape_of_scalars_takes_32_bytes_an_op_and_is_reused() {
+    const OPS: usize = 1_000_000;
+    let power = || gradtape::scalar::grad(&[1.0], |x| (0..OPS).fold(x[0], |product, _| product * x[0]));
+    let before = LIVE_BYTES.get();
+    assert_eq!(power(), [OPS as f64 + 1.0]);
+    let (kept, allocations) = ((LIVE_BYTES.get() - before) as usize, ALLOCATIONS.get());
+    assert!(kept <= 32 * OPS + (128 << 10), "it keeps {kept} bytes");
+    power();
+    assert_eq!(ALLOCATIONS.get() - allocations, 2, "only the inputs and the gradient are new");
+}

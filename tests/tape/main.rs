@@ -14,6 +14,7 @@ mod par_map;
 mod reading_rules;
 mod recompute;
 mod recording;
+mod scalars;
 mod strong_zeros;
 mod validation;
 
