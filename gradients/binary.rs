@@ -1,7 +1,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::pointwise::{FIRST, INPUTS, NOTHING, SECOND};
-use super::{Contribution, Rules};
+use super::{Contribution, Rules, complex};
 use crate::ops::binary::*;
 use crate::ops::operand::run_binary;
 use crate::tensor::Tensor;
@@ -70,6 +70,9 @@ fn both_zero(x: &Tensor, y: &Tensor) -> Tensor {
 
 /// `g y xʸ⁻¹`. Near 0 that power may overflow though `xʸ` and the result do not, so there it divides last.
 fn through_base(g: Tensor, x: &Tensor, y: &Tensor) -> Tensor {
+    if x.dtype().is_complex() {
+        return complex::through_base(g, x, y);
+    }
     let divides = x.ne(0.0).logical_and(x.is_finite()).logical_and(y.lt(1.0));
     let power = x.pow(divides.logical_or(y.eq(0.0)).select(y, y - 1.0));
     // A power that vanishes outruns an infinite exponent.
@@ -78,6 +81,9 @@ fn through_base(g: Tensor, x: &Tensor, y: &Tensor) -> Tensor {
 
 /// `g xʸ log x`. A power that vanishes outruns its logarithm.
 fn through_exponent(g: Tensor, x: &Tensor, y: &Tensor) -> Tensor {
+    if x.dtype().is_complex() {
+        return complex::through_exponent(g, x, y);
+    }
     let vanishes = x.eq(0.0).logical_and(y.ge(0.0)).logical_or(x.eq(f64::INFINITY).logical_and(y.lt(0.0)));
     g * x.pow(y) * vanishes.select(1.0, x).log()
 }

@@ -8,55 +8,64 @@ use crate::ops::linalg::Triangle::{Lower, Upper};
 use crate::ops::linalg::determinants::{COFACTORS, COFACTORS_GRAD, DET, SLOGDET};
 use crate::ops::linalg::factors::{CHOLESKY, EIGH, EIGVALSH, QR, SVD, SVDVALS};
 use crate::ops::linalg::systems::{INVERSE, SOLVE, SOLVE_TRIANGULAR};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 pub(super) fn register(rules: &mut Rules) {
     let matrix_and_solution = Saves::input(0) | Saves::OUTPUTS;
     rules.add(&INVERSE, Saves::OUTPUTS, |b| {
-        let transposed = b.output(0).widened().t();
+        let transposed = b.output(0).widened().adjoint();
         [like_input(b, -transposed.matmul(b.upstream(0).widened()).matmul(&transposed))]
     });
     rules.add(&SOLVE, matrix_and_solution, |b| {
-        Ok(of_system(b, b.input(0).widened().t().solve(b.upstream(0).widened())?, |da| da))
+        Ok(of_system(b, b.input(0).widened().adjoint().solve(b.upstream(0).widened())?, |da| da))
     });
     rules.add(&SOLVE_TRIANGULAR, matrix_and_solution, |b| {
         let (upper, g) = (b.attrs().bool("upper"), b.upstream(0).widened());
-        let db = b.input(0).widened().t().solve_triangular(g, if upper { Lower } else { Upper })?;
+        let db = b.input(0).widened().adjoint().solve_triangular(g, if upper { Lower } else { Upper })?;
         Ok(of_system(b, db, |da| if upper { da.triu(0) } else { da.tril(0) }))
     });
     rules.add(&DET, Saves::INPUTS, |b| {
-        Ok([like_input(b, per_matrix(b.upstream(0)) * try_run(&COFACTORS, [b.input(0).widened().into()], attrs!())?)])
+        Ok([like_input(
+            b,
+            per_matrix(b.upstream(0)) * try_run(&COFACTORS, [b.input(0).widened().conj().into()], attrs!())?,
+        )])
     });
-    rules.add(&COFACTORS, Saves::INPUTS, |b| Ok([cofactors_gradient(b.input(0), b.upstream(0))?]));
+    rules.add(&COFACTORS, Saves::INPUTS, |b| Ok([cofactors_gradient(&b.input(0).conj(), b.upstream(0))?]));
     rules.add(&COFACTORS_GRAD, Saves::INPUTS, |b| {
-        let (h, a, g) = (b.upstream(0), b.input(0), b.input(1));
+        let (h, a, g) = (b.upstream(0), &b.input(0).conj(), b.input(1).conj());
         let da = b.if_wanted(0, || third_derivative_of_det(&a.widened(), &g.widened(), &h.widened()));
         Ok([da.transpose()?.map(|da| like_input(b, da)), b.if_wanted(1, || cofactors_gradient(a, h)).transpose()?])
     });
-    rules.add(&SLOGDET, Saves::INPUTS, |b| match b.try_upstream(1) {
-        Some(g) => {
-            let inverse = b.input(0).widened().inverse().map_err(needs_full_rank("the gradient of SLogDet"))?;
-            Ok([like_input(b, per_matrix(g) * inverse.t()).into()])
-        }
-        None => Ok([Contribution::ZERO]),
+    rules.add(&SLOGDET, Saves::INPUTS | Saves::output(0), |b| {
+        let g = match b.try_upstream(1) {
+            // The sign turns with the imaginary part of the logarithm.
+            _ if b.input(0).dtype().is_complex() => {
+                Tensor::complex(b.upstream(1), (b.upstream(0) * b.output(0).conj()).imag())
+            }
+            Some(g) => g.clone(),
+            None => return Ok([Contribution::ZERO]),
+        };
+        let inverse = b.input(0).widened().inverse().map_err(needs_full_rank("the gradient of SLogDet"))?;
+        Ok([like_input(b, per_matrix(&g) * inverse.adjoint()).into()])
     });
     rules.add(&CHOLESKY, Saves::OUTPUTS, |b| {
-        let upper = b.output(0).widened().t();
+        let upper = b.output(0).widened().adjoint();
         let inner = mirrored_lower(&upper.matmul(b.upstream(0).widened().tril(0))) * 0.5;
-        Ok([like_input(b, upper.solve_triangular(upper.solve_triangular(inner, Upper)?.t(), Upper)?)])
+        Ok([like_input(b, upper.solve_triangular(upper.solve_triangular(inner, Upper)?.adjoint(), Upper)?)])
     });
     rules.add(&EIGVALSH, Saves::INPUTS, |b| {
         let (w, v) = b.input(0).widened().eigh()?;
-        Ok([like_input(b, scaled_columns(&v, &(b.upstream(0).widened() * steep_at_ties(&w))).matmul(v.t()))])
+        Ok([like_input(b, scaled_columns(&v, &(b.upstream(0).widened() * steep_at_ties(&w))).matmul(v.adjoint()))])
     });
     rules.add(&EIGH, Saves::OUTPUTS, |b| {
         let [w, v, gw] = [b.output(0), b.output(1), b.upstream(0)].map(Tensor::widened);
-        let mut inner = gw.diag_embed(0);
+        let mut inner = gw.diag_embed(0).into_dtype(v.dtype());
         if let Some(gv) = b.try_upstream(1) {
             let is_used = no_grad(|| gw.ne(0.0).logical_or(gv.any(-2)));
-            inner += skew(v.t().matmul(gv.widened())) * 0.5 / gaps(&w, &is_used);
+            let gv = if v.dtype().is_complex() { gv - fixed_phases(&v, spin(&v, gv)) } else { gv.widened() };
+            inner += skew(v.adjoint().matmul(gv)) * 0.5 / gaps(&w, w.ones_like(), &is_used).into_dtype(v.dtype());
         }
-        [like_input(b, scaled_columns(&v, &steep_at_ties(&w)).matmul(inner).matmul(v.t()))]
+        [like_input(b, scaled_columns(&v, &steep_at_ties(&w)).matmul(inner).matmul(v.adjoint()))]
     });
     rules.add(&SVDVALS, Saves::INPUTS, |b| {
         let (u, s, vt) = b.input(0).widened().svd()?;
@@ -65,16 +74,21 @@ pub(super) fn register(rules: &mut Rules) {
     });
     rules.add(&SVD, Saves::OUTPUTS, |b| {
         let [u, s, vt, gs] = [b.output(0), b.output(1), b.output(2), b.upstream(1)].map(Tensor::widened);
-        let (gu, gv) = (b.try_upstream(0).map(Tensor::widened), b.try_upstream(2).map(|gvt| gvt.widened().t()));
+        let (mut gu, gv) =
+            (b.try_upstream(0).map(Tensor::widened), b.try_upstream(2).map(|gvt| gvt.widened().adjoint()));
         let is_used = no_grad(|| gu.iter().chain(&gv).fold(gs.ne(0.0), |is_used, g| is_used.logical_or(g.any(-2))));
+        if u.dtype().is_complex() && (gu.is_some() || gv.is_some()) {
+            let spins = spin(&u, b.upstream(0)) + spin(&vt.adjoint(), &b.upstream(2).adjoint());
+            gu = Some(b.upstream(0) - fixed_phases(&u, spins));
+        }
         let mut da = scaled_columns(&u, &gs).matmul(&vt);
         if let Some(gu) = gu {
             da += through_singular_vectors(&gu, [&u, &s, &vt], &is_used);
         }
         if let Some(gv) = gv {
-            da += through_singular_vectors(&gv, [&vt.t(), &s, &u.t()], &is_used).t();
+            da += through_singular_vectors(&gv, [&vt.adjoint(), &s, &u.adjoint()], &is_used).adjoint();
         }
-        [like_input(b, da * steep_at_ties(&with_null_space(b, &s)).unsqueeze(-1))]
+        [like_input(b, da * steep_at_ties(&with_null_space(b, &s)).unsqueeze(-1).into_dtype(u.dtype()))]
     });
     rules.add(&QR, Saves::OUTPUTS, |b| -> Result<_> {
         let [q, r, gq, gr] = [b.output(0), b.output(1), b.upstream(0), b.upstream(1)].map(Tensor::widened);
@@ -112,20 +126,39 @@ fn needs_full_rank(derivative: &str) -> impl FnOnce(Error) -> Error {
 
 /// The gradients of `a` and `b` in `a x = b`, from that of `b`. `mask` zeroes what the op does not read of `a`.
 fn of_system(b: &Backward, db: Tensor, mask: impl FnOnce(Tensor) -> Tensor) -> [Option<Tensor>; 2] {
-    let da = b.if_wanted(0, || mask(-db.matmul(b.output(0).widened().t())).into_sum_to(b.input_spec(0).shape()));
+    let da = b.if_wanted(0, || mask(-db.matmul(b.output(0).widened().adjoint())).into_sum_to(b.input_spec(0).shape()));
     [da, b.if_wanted(1, || db.into_sum_to(b.input_spec(1).shape()))].map(|it| Some(like_input(b, it?)))
 }
 
 /// What the gradient of U adds to that of `U S Vᵀ`: a turn within U's span, and a tilt out of it.
 fn through_singular_vectors(gu: &Tensor, [u, s, vt]: [&Tensor; 3], is_used: &Tensor) -> Tensor {
-    let (within, own) = (u.t().matmul(gu), s.unsqueeze(-2));
+    let (within, own) = (u.adjoint().matmul(gu), s.unsqueeze(-2));
     // sⱼ / (sⱼ² - sᵢ²), with no square to overflow.
     let sums = &own + s.unsqueeze(-1);
-    let mut left = u.matmul(skew(within.clone()) * (&own / sums.eq(0.0).select(1.0, sums)) / gaps(s, is_used));
+    let shares = (&own / sums.eq(0.0).select(1.0, sums)).into_dtype(u.dtype());
+    // A complex vector also turns in phase, against its partner.
+    let diagonal = if u.dtype().is_complex() { s * 2.0 } else { s.ones_like() };
+    let mut left = u.matmul(skew(within.clone()) * shares / gaps(s, diagonal, is_used).into_dtype(u.dtype()));
     if u.shape()[u.rank() - 2] > u.shape()[u.rank() - 1] {
-        left += (gu - u.matmul(within)) / is_used.logical_or(s.ne(0.0)).select(s, 1.0).unsqueeze(-2);
+        let divisors = is_used.logical_or(s.ne(0.0)).select(s, 1.0).unsqueeze(-2).into_dtype(u.dtype());
+        left += (gu - u.matmul(within)) / divisors;
     }
     left.matmul(vt)
+}
+
+/// The gradient for the phase of each complex column, from that for its elements.
+fn spin(vectors: &Tensor, g: &Tensor) -> Tensor {
+    (vectors.conj() * g).imag().sum(Keep(-2))
+}
+
+/// A column turns so that its largest element stays real. So the gradient for its phase comes off that element's.
+fn fixed_phases(vectors: &Tensor, spins: Tensor) -> Tensor {
+    if vectors.numel() == 0 {
+        return vectors.zeros_like();
+    }
+    let real = vectors.real();
+    let is_largest = real.argmax(-2).one_hot(real.shape()[real.rank() - 2], DType::Bool).t();
+    Tensor::complex(0.0, is_largest.select(spins / is_largest.select(real, 0.0).sum(Keep(-2)), 0.0))
 }
 
 fn per_matrix(scalars: &Tensor) -> Tensor {
@@ -133,21 +166,23 @@ fn per_matrix(scalars: &Tensor) -> Tensor {
 }
 
 fn scaled_columns(matrix: &Tensor, factors: &Tensor) -> Tensor {
-    matrix * factors.unsqueeze(-2)
+    matrix * factors.unsqueeze(-2).into_dtype(matrix.dtype())
 }
 
 fn skew(matrix: Tensor) -> Tensor {
-    &matrix - matrix.t()
+    &matrix - matrix.adjoint()
 }
 
 fn mirrored_lower(matrix: &Tensor) -> Tensor {
-    matrix.tril(0) + matrix.tril(-1).t()
+    let mirrored = matrix.tril(0) + matrix.tril(-1).adjoint();
+    // This makes the diagonal real.
+    if matrix.dtype().is_complex() { (mirrored.adjoint() + mirrored) * 0.5 } else { mirrored }
 }
 
-/// `values[j] - values[i]` at (i, j), to divide by. It is 1 on the diagonal, and between equal values of which nothing
-/// is used: neither the vectors nor the values, whose gradients would depend on how the vectors were chosen.
-fn gaps(values: &Tensor, is_used: &Tensor) -> Tensor {
-    let gaps = values.unsqueeze(-2) - values.unsqueeze(-1) + values.ones_like().diag_embed(0);
+/// `values[j] - values[i]` at (i, j), to divide by. It has this `diagonal`, and is 1 between equal values of which
+/// nothing is used: neither the vectors nor the values, whose gradients would depend on how the vectors were chosen.
+fn gaps(values: &Tensor, diagonal: Tensor, is_used: &Tensor) -> Tensor {
+    let gaps = values.unsqueeze(-2) - values.unsqueeze(-1) + diagonal.diag_embed(0);
     is_used.unsqueeze(-2).logical_or(is_used.unsqueeze(-1)).logical_or(gaps.ne(0.0)).select(gaps, 1.0)
 }
 

@@ -17,7 +17,7 @@ fn product(b: &mut Backward) -> Vec<Option<Contribution>> {
         let equation = Equation { left: output.clone(), right: other.clone(), output: own.clone() };
         let is_transposed =
             b.inputs[input].held.value().is_some_and(|x| matches!(x.strides(), [.., 1, step] if *step > 1));
-        contracted(equation, b.upstream(0).clone(), b.input(1 - input).clone(), is_transposed)
+        contracted(equation, b.upstream(0).clone(), b.input(1 - input).conj(), is_transposed)
     };
     let mut gradients = vec![b.if_wanted(0, || factor(0, &left, &right)), b.if_wanted(1, || factor(1, &right, &left))];
     if b.input_count() == 3 {

@@ -1,4 +1,7 @@
 //! Lets the rule of an elementwise op be just its formula.
+//!
+//! On complex numbers the formula is shown the conjugates of what was saved. For a holomorphic function that is real on
+//! the real axis, its slope there is the conjugate of its slope, which is what a gradient needs.
 
 use super::{Contribution, Edge, Rules, Saves};
 use crate::eager::Op;
@@ -45,6 +48,7 @@ impl Rules {
             let (g, x) = (b.take_upstream(), saved(edge));
             match is_composed && g.dtype().is_half() {
                 true => [formula(g.widened(), &x.widened()).into_dtype(g.dtype())],
+                false if g.dtype().is_complex() => [formula(g, &x.conj())],
                 false => [formula(g, x)],
             }
         });
@@ -60,6 +64,11 @@ impl Rules {
                     let [x, y] =
                         [(0, x), (1, y)].map(|(at, it)| if saves.has_input(at) { it.widened() } else { it.clone() });
                     return Some(formula(g.widened(), &x, &y).into_sum_to(spec.shape()).into_dtype(spec.dtype()));
+                }
+                if g.dtype().is_complex() {
+                    let [x, y] =
+                        [(0, x), (1, y)].map(|(at, it)| if saves.has_input(at) { it.conj() } else { it.clone() });
+                    return Some(formula(g, &x, &y).into_sum_to(spec.shape()));
                 }
                 Some(formula(g, x, y).into_sum_to(spec.shape()))
             };

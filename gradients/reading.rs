@@ -62,7 +62,7 @@ impl Rerun {
         let mut seen = HashSet::new();
         operands.retain(|x| seen.insert(x.id()));
         let vector_count = operands.len();
-        operands.extend(saved.into_iter().filter(|x| x.dtype().is_float() && seen.insert(x.id())));
+        operands.extend(saved.into_iter().filter(|x| x.dtype().is_differentiable() && seen.insert(x.id())));
         Self { op, rule: Arc::new(rule), operands, vector_count, stage: Stage::current(), modes: Modes::current() }
     }
 
@@ -156,13 +156,13 @@ impl Direction {
     fn moved(&self, x: &Tensor, seed: usize, is_far: bool) -> Result<Tensor> {
         let step = if is_far { 0.25 } else { epsilon(x.dtype()).sqrt() };
         let numbers = values(x).map(|it| it.to_f64s()).unwrap_or_default();
-        let moved = numbers.iter().take(x.numel()).enumerate().map(|(index, &value)| {
+        let moved = numbers.iter().take(x.spec().real_count()).enumerate().map(|(index, &value)| {
             let scatter = (((index + 7 * seed + 1) as f64).powi(2) * 0.618_033_988_749_895).fract();
             let sign = if value == 0.0 { self.from_zero } else { self.outward * value.signum() };
             if value.is_finite() { value + sign * step * (0.5 + scatter) * (value.abs() + 1.0) } else { value }
         });
         let _muted = observers::mute();
-        Ok(Tensor::from_vec(moved.collect(), x.shape())?.converted(x.dtype())?.placed_like(x))
+        Ok(Tensor::from_f64s(&Vec::from_iter(moved), x.spec())?.placed_like(x))
     }
 }
 
@@ -170,7 +170,9 @@ impl Direction {
 fn is_explained(outcome: &Outcome, index: usize) -> bool {
     let results = [&outcome.at_start, &outcome.at_moved, &outcome.replayed].map(|all| all.get(index)?.as_ref());
     let Some(like) = results.into_iter().flatten().next() else { return true };
-    let numbers = |result: Option<&Tensor>| result.and_then(values).map_or(vec![0.0; like.numel()], |it| it.to_f64s());
+    let numbers = |result: Option<&Tensor>| {
+        result.and_then(values).map_or(vec![0.0; like.spec().real_count()], |it| it.to_f64s())
+    };
     let ([start, moved, replayed], rounding) = (results.map(numbers), epsilon(like.dtype()));
     let (mut size, mut change, mut gap) = (0.0f64, 0.0f64, 0.0f64);
     for ((start, moved), replayed) in start.into_iter().zip(moved).zip(replayed).filter(|it| it.0.0.is_finite()) {
@@ -187,7 +189,7 @@ fn is_explained(outcome: &Outcome, index: usize) -> bool {
 }
 
 fn epsilon(dtype: DType) -> f64 {
-    match dtype {
+    match dtype.part() {
         DType::F16 => half::f16::EPSILON.into(),
         DType::BF16 => half::bf16::EPSILON.into(),
         DType::F32 => f32::EPSILON.into(),

@@ -3,7 +3,7 @@ use super::{Backward, Rules, Saves};
 use crate::error::Result;
 use crate::ops::Keep;
 use crate::ops::reduce::*;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&SUM, Saves::NOTHING, |b| Ok([spread(b, b.upstream(0))?]));
@@ -21,7 +21,7 @@ pub(super) fn register(rules: &mut Rules) {
     }
     rules.add(&PROD, Saves::INPUTS, |b| {
         // In f64, since a partial product may lie far outside the range of the result.
-        let [g, x] = [b.upstream(0), b.input(0)].map(|it| it.clone().into_dtype(DType::F64));
+        let [g, x] = [b.upstream(0).clone(), b.input(0).conj()].map(Tensor::into_widest);
         Ok([(spread(b, &g)? * product_of_others(&x, b.attrs().ints("axes"))).into_dtype(b.input(0).dtype())])
     });
 }

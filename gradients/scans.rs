@@ -1,18 +1,18 @@
 use super::{Backward, Rules, Saves};
 use crate::eager::{attrs, run};
 use crate::ops::scans::*;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::Tensor;
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&CUMSUM, Saves::NOTHING, |b| [b.upstream(0).flip(axis(b)).cumsum(axis(b)).flip(axis(b))]);
     rules.add(&CUMPROD, Saves::INPUTS, |b| {
         // In f64, since either factor may lie far outside the range of their product.
-        let [g, x] = [b.upstream(0), b.input(0)].map(|it| it.clone().into_dtype(DType::F64));
+        let [g, x] = [b.upstream(0).clone(), b.input(0).conj()].map(Tensor::into_widest);
         [(carried_back(&g, &x, axis(b)) * previous(&x.cumprod(axis(b)), 1.0, axis(b))).into_dtype(b.input(0).dtype())]
     });
     rules.add(&RECURRENCE, [Saves::input(1), Saves::input(1) | Saves::OUTPUTS], |b| {
-        let dx = carried_back(b.upstream(0), b.input(1), axis(b));
-        let dlinks = b.if_wanted(1, || &dx * previous(b.output(0), 0.0, axis(b)));
+        let dx = carried_back(b.upstream(0), &b.input(1).conj(), axis(b));
+        let dlinks = b.if_wanted(1, || &dx * previous(&b.output(0).conj(), 0.0, axis(b)));
         [Some(dx), dlinks]
     });
 }

@@ -61,6 +61,7 @@ pub use kernels::threads::{set_thread_count, thread_count, with_thread_count};
 #[cfg(feature = "nalgebra")]
 pub use nalgebra;
 pub use ndarray;
+pub use num_complex::{self, Complex};
 pub use ops::grid_sample::GridOptions;
 pub use ops::linalg::Triangle;
 pub use ops::loss::{BceOptions, CrossEntropyOptions, Reduction};
@@ -73,7 +74,7 @@ pub use state::{Module, Rng, Rollback, State, Variable, without_values};
 pub use tape::{ForwardAccumulator, NumericsGuard, Outputs, Tangents, custom_gradient};
 pub use tape::{GradientTape, Gradients, OrNone, OrZeros, Seeded, Sources, TapeOptions, Targets};
 pub use tape::{Profile, ProfileRow, Profiler, TapeRecord, TapeTensor, par_map, recompute, with_strong_zeros};
-pub use tensor::{DType, Element, Nested, Spec, Tensor, TensorId};
+pub use tensor::{AnyElement, DType, Element, Nested, Spec, Tensor, TensorId};
 
 /// The manual's pages, so that their examples run as tests.
 #[cfg(all(doctest, feature = "train"))]

@@ -5,7 +5,7 @@ use super::products::{Recording, shaped_like};
 use crate::eager::context::Stage;
 use crate::eager::observers::Audience;
 use crate::eager::{Op, autocast};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::function::for_each_unit;
 use crate::tape::{OrNone, OrZeros, Seeded, Transpose};
 use crate::tensor::Tensor;
@@ -36,6 +36,7 @@ pub fn jacobian<A: Arguments, R: Evaluation<Output = Tensor>>(
     let _as_recorded = autocast::suspend();
     // A gradient function that is not linear has no transpose, but reverse mode can still use it.
     let is_tall = value.numel() > recording.watched.iter().map(Tensor::numel).sum() && value.dtype().is_float();
+    let is_tall = is_tall && recording.watched.iter().all(|x| x.dtype().is_real());
     // On a parallel device the two differ: forward mode keeps the replicas apart, and reverse mode adds them up.
     let blocks = match (is_tall && value.device().components().is_none()).then(|| by_columns(&recording, &value)) {
         Some(Ok(blocks)) => blocks,
@@ -76,6 +77,11 @@ pub fn hessian<A: Arguments, R: Evaluation<Output = Tensor>>(
 
 /// The Jacobian of `output` for each watched tensor, by reverse mode.
 fn by_rows(recording: &Recording, output: &Tensor) -> Result<Vec<Tensor>> {
+    ensure!(
+        output.dtype().is_real(),
+        "no one matrix holds the derivatives of {}: differentiate its real and imaginary parts, or use `jvp` or `vjp`",
+        output.spec()
+    );
     let Recording { tape, watched } = recording;
     let rows =
         stacked(recording, output, watched, &|unit| tape.gradient_retained(Seeded(output, unit), OrZeros(watched)))?;

@@ -123,7 +123,7 @@ impl Transport for Job {
         self.agree(&format!("{collective:?} on {}", ours.spec()), &mut departed)?;
         match collective {
             Collective::AllReduce => {
-                let sum = match ours.dtype().widened() {
+                let sum = match ours.dtype().widened().part() {
                     DType::F32 => all_reduce::<f32>(&ours),
                     DType::F64 => all_reduce::<f64>(&ours),
                     _ => all_reduce::<i64>(&ours),
@@ -153,12 +153,13 @@ impl Transport for Job {
 }
 
 fn all_reduce<T: Element + Equivalence>(tensor: &Tensor) -> Result<Tensor> {
-    let terms = tensor.in_dtype(T::DTYPE)?;
-    Tensor::build(tensor.shape(), |sums: &mut [T]| {
-        for (terms, sums) in terms.values::<T>().chunks(MOST_IN_A_MESSAGE).zip(sums.chunks_mut(MOST_IN_A_MESSAGE)) {
-            SimpleCommunicator::world().all_reduce_into(terms, sums, SystemOperation::sum());
-        }
-    })
+    let terms = tensor.in_dtype(if tensor.dtype().is_complex() { tensor.dtype() } else { T::DTYPE })?;
+    let mut sums = Tensor::allocate(terms.spec())?;
+    let messages = terms.reals::<T>().chunks(MOST_IN_A_MESSAGE);
+    for (terms, sums) in messages.zip(sums.reals_mut::<T>().chunks_mut(MOST_IN_A_MESSAGE)) {
+        SimpleCommunicator::world().all_reduce_into(terms, sums, SystemOperation::sum());
+    }
+    Ok(sums)
 }
 
 /// Finalising waits for every rank, so one that fails must first stop the others from waiting for it.

@@ -41,6 +41,9 @@ impl<'a> Call<'a, '_> {
     /// Runs the op's own kernel.
     #[inline]
     pub(crate) fn run_kernel(&mut self) -> Result<Vec<Tensor>> {
+        if let Some(formula) = self.op.complex_kernel(self.inputs.first().map(|x| x.dtype())) {
+            return self.run_formula(formula);
+        }
         match &self.op.kernel {
             Kernel::General { compute, .. } => compute(self),
             Kernel::Pointwise(pointwise) => pointwise.compute(self),

@@ -20,4 +20,8 @@ pub(crate) enum Signature {
     Predicate,
     /// The first input is bool.
     Choice,
+    /// The input is complex, and the output has the dtype of its parts.
+    Part,
+    /// The output is complex, with parts of the inputs' dtype.
+    Whole,
 }

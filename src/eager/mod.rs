@@ -4,6 +4,7 @@ mod attrs;
 pub(crate) mod autocast;
 pub(crate) mod backend;
 mod call;
+mod complex;
 pub(crate) mod context;
 mod execute;
 pub(crate) mod facts;

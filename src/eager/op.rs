@@ -236,7 +236,8 @@ impl Op {
 
     /// The primitive that a call is, given that inference accepts it.
     pub(crate) fn primitive(&self, inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {
-        self.primitive?(inputs, attrs)
+        let has_formula = self.complex_formula(inputs.first().map(|spec| spec.dtype())).is_some();
+        self.primitive.filter(|_| !has_formula)?(inputs, attrs)
     }
 
     /// Gives the same outputs and effects by other ops, for a device that compiles whole programs. Without this, the op
@@ -246,7 +247,7 @@ impl Op {
         self
     }
 
-    pub(crate) fn decomposition(&self) -> Option<Decomposition> {
+    pub(crate) const fn decomposition(&self) -> Option<Decomposition> {
         self.decomposition
     }
 
@@ -334,6 +335,9 @@ impl Op {
     /// Inference for a call that is known to fit the declaration.
     pub(super) fn output_specs(&self, inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
         let specs = match &self.kernel {
+            _ if self.complex_kernel(inputs.first().map(|spec| spec.dtype())).is_some() => {
+                self.complex_output_specs(inputs, attrs)?
+            }
             Kernel::General { infer, .. } => infer(inputs, attrs)?,
             Kernel::Pointwise(pointwise) => vec![pointwise.infer(inputs)?],
         };

@@ -23,8 +23,13 @@ impl Pointwise {
         ensure!(conditions.iter().all(|spec| spec.dtype() == DType::Bool), "the condition must be bool");
         let dtype = operands[0].dtype();
         ensure!(operands.iter().all(|spec| spec.dtype() == dtype), "the dtypes differ: `cast` one of the operands");
-        ensure!(self.loop_for(dtype.widened()).is_some(), "it is not defined for {dtype}: `cast` first");
-        let mut spec = inputs[0].with_dtype(if self.signature == Signature::Predicate { DType::Bool } else { dtype });
+        ensure!(self.loop_for(dtype.widened()).is_some(), "{}", dtype.refusal("`cast` first"));
+        let mut spec = inputs[0].with_dtype(match self.signature {
+            Signature::Same | Signature::Choice => dtype,
+            Signature::Predicate => DType::Bool,
+            Signature::Part => dtype.part(),
+            Signature::Whole => dtype.complex()?,
+        });
         for input in &inputs[1..] {
             if input.rank() > 0 && !input.shape().iter().eq(spec.shape()) {
                 spec = spec.with_shape(layout::broadcast_shapes(spec.shape(), input.shape())?);

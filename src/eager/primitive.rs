@@ -5,9 +5,11 @@
 ///
 /// These hold unless a variant says otherwise:
 /// - There is one result, and it has the one dtype of the operands. Any axis may be empty.
-/// - The operands of an elementwise primitive, from `Neg` to `Bitcast`, broadcast as in NumPy. No others do.
+/// - The operands of an elementwise primitive, from `Neg` to `Imag`, broadcast as in NumPy. No others do.
 /// - Floats follow IEEE 754 and C's library, at NaN and the infinities too. Halves are computed on and added up in
 ///   f32, and rounded once. Terms may be added in any order. Integers wrap.
+/// - Arithmetic on complex numbers is decomposed into that on their parts. So they reach only `Select`, the primitives
+///   that arrange, `Take`, `Gather`, control flow, and those that say so.
 /// - A primitive never fails, and may be run on the garbage that follows a failed check.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -94,6 +96,12 @@ pub enum Primitive {
     Cast,
     /// The same bits in the result's dtype: f32 as i32, f64 as i64, or the other way.
     Bitcast,
+    /// Complex numbers, from their real and imaginary parts: c64 from f32s, and c128 from f64s.
+    Complex,
+    /// The real part of a complex number.
+    Real,
+    /// The imaginary part of a complex number.
+    Imag,
 
     /// With no operand, the vector 0, 1, 2 and so on, of i32 or i64.
     Iota,
@@ -243,10 +251,18 @@ pub enum Primitive {
         groups: usize,
     },
 
+    /// The discrete Fourier transform of complex numbers: `y[k] = Σ x[t] exp(-2πi k t / n)` along each of some axes.
+    Fft {
+        /// Any number, in rising order. None is empty.
+        axes: Vec<usize>,
+    },
+
     /// The lower triangular `L`, with zeros above, for which `L Lᵀ` is a symmetric matrix. If that is not positive
     /// definite, some element of the diagonal is NaN or not positive.
     ///
     /// This and the next five take f64 matrices that are not empty, in the last two axes. Any others are a batch.
+    /// `Lu`, `Eigh` and `Svd` also take c128 ones. Then the matrix of `Eigh` is Hermitian, `Svd` gives `Vᴴ`, vectors have
+    /// any phase, and eigenvalues and singular values are f64.
     Cholesky,
     /// Of a triangular `a` and of `b`, with equal batches: the `x` for which `a x = b`. A zero on the diagonal gives
     /// any values.

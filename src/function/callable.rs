@@ -164,7 +164,7 @@ impl Function {
             return false;
         }
         let watched = variables.iter().map(Variable::handle).filter(|handle| lineage(handle.header()) > 0);
-        let is_source = arguments.iter().copied().chain(watched).any(|x| x.dtype().is_float() && !is_there(x))
+        let is_source = arguments.iter().copied().chain(watched).any(|x| x.dtype().is_differentiable() && !is_there(x))
             || self.frozen().iter().any(|(captured, _)| captured.watched_epoch.load(Relaxed) > 0);
         is_source && !Scope::is_tracing() && self.graph().nodes.iter().any(|node| node.step_of.is_some())
     }
@@ -205,7 +205,7 @@ impl Function {
         // on another thread notice that this call went unrecorded.
         let stamped = results.into_iter().zip(&plan.descent).map(|(result, &[from_argument, from_variable])| {
             let mut result = result.alias();
-            if result.dtype().is_float() && !observers::in_no_grad() {
+            if result.dtype().is_differentiable() && !observers::in_no_grad() {
                 let epochs = [captured, given * u64::from(from_argument), read * u64::from(from_variable)];
                 result.header_mut().expect("an alias is fresh").inherited_epoch = epochs.into_iter().fold(0, u64::max);
             }
@@ -230,7 +230,9 @@ impl Graph {
         self.constants().for_each(|(value, _)| descent[value.index()] = [false, self.as_constant(value).is_none()]);
         for node in self.nodes.iter().filter(|node| !node.hidden && !node.op.makes_constants()) {
             let any = [0, 1].map(|kind| node.inputs.iter().any(|input| descent[input.index()][kind]));
-            node.outputs().filter(|&value| self.dtype(value).is_float()).for_each(|value| descent[value.index()] = any);
+            node.outputs()
+                .filter(|&value| self.dtype(value).is_differentiable())
+                .for_each(|value| descent[value.index()] = any);
         }
         self.outputs.iter().map(|value| descent[value.index()]).collect()
     }

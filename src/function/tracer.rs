@@ -285,7 +285,7 @@ impl Backend for Tracer {
                 "at {line}, a traced closure has paused a tape from outside, which a trace cannot keep: use `no_grad`"
             ));
         }
-        if !hidden && !call.op.makes_constants() && call.outputs.iter().any(|spec| spec.dtype().is_float()) {
+        if !hidden && !call.op.makes_constants() && call.outputs.iter().any(|spec| spec.dtype().is_differentiable()) {
             call.inputs().for_each(|input| recording.note_use(&self, input, line));
         }
         // Work on constants is done now, so that the closure can read the results and make variables from them.
@@ -363,7 +363,10 @@ impl Recording {
     /// A tape may track a constant at some later call, which must then fail.
     fn note_use(&mut self, tracer: &Tracer, tensor: &Tensor, line: Line) {
         let is_plain = !is_symbolic(tensor) && Variable::from_handle(tensor).is_none();
-        if is_plain && tensor.dtype().is_float() && (tracer.captures == Captures::Kept || tracer.is_constant(tensor)) {
+        if is_plain
+            && tensor.dtype().is_differentiable()
+            && (tracer.captures == Captures::Kept || tracer.is_constant(tensor))
+        {
             self.frozen.push((tensor.identity(), line));
         }
     }

@@ -29,7 +29,7 @@ pub(super) fn element_count(shape: &[usize]) -> Result<usize> {
     }
     // Zeros are skipped because an empty tensor has strides too. The margin is for the widest dtype.
     match shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1))) {
-        Some(count) if count <= isize::MAX as usize / 8 => Ok(shape.iter().product()),
+        Some(count) if count <= isize::MAX as usize / 16 => Ok(shape.iter().product()),
         _ => Err(corrupt(format!("the shape {shape:?} is too large for any memory"))),
     }
 }
@@ -56,7 +56,7 @@ impl Endian {
     /// Converts between this order and the machine's.
     fn convert(self, bytes: &mut [u8], dtype: DType) {
         if self != Self::NATIVE {
-            bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+            bytes.chunks_exact_mut(dtype.part().size()).for_each(<[u8]>::reverse);
         }
     }
 }

@@ -19,14 +19,14 @@ pub fn cast_in_range(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     for start in (0..tensor.numel()).step_by(PIECE) {
         let len = PIECE.min(tensor.numel() - start);
         let piece =
-            |whole: &Tensor| whole.view(&[len], [1].into_iter().collect(), start as isize).converted(DType::F64);
+            |whole: &Tensor| whole.view(&[len], [1].into_iter().collect(), start as isize).converted(dtype.widest());
         let (before, after) = (piece(&tensor)?, piece(&result)?);
-        let is_lost = |(before, after): (&f64, &f64)| match dtype.is_float() {
+        let is_lost = |(before, after): (&f64, &f64)| match dtype.is_differentiable() {
             true => before.is_finite() && !after.is_finite(),
             false => before.trunc() != *after,
         };
-        if let Some(at) = before.values().iter().zip(after.values()).position(is_lost) {
-            let (value, index) = (before.values::<f64>()[at], unravel(start + at, tensor.shape()));
+        if let Some(at) = before.reals().iter().zip(after.reals()).position(is_lost) {
+            let (value, index) = (before.reals::<f64>()[at], unravel(start + at / dtype.part_count(), tensor.shape()));
             return Err(error!(
                 OutOfRange,
                 "{value:e}, at index {index:?}, does not fit in {dtype}: use a wider dtype"

@@ -5,6 +5,7 @@ mod blocks;
 pub(crate) mod contraction;
 pub(crate) mod convolution;
 pub(crate) mod fold;
+pub(crate) mod fourier;
 pub(crate) mod halves;
 pub(crate) mod join;
 pub(crate) mod linalg;

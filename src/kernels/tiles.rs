@@ -185,7 +185,9 @@ impl TileWalk {
             1 => copy_matrix::<u8>,
             2 => copy_matrix::<u16>,
             4 => copy_matrix::<u32>,
-            _ => copy_matrix::<u64>,
+            // A complex number is aligned only as its parts are.
+            8 => copy_matrix::<[u32; 2]>,
+            _ => copy_matrix::<[u64; 2]>,
         };
         let rank = self.outer.len();
         let (strides, columns) = ([operand.strides[rank.saturating_sub(1)], operand.strides[rank]], tile.columns.len());

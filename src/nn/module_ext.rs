@@ -136,7 +136,7 @@ pub(super) fn move_toward(variable: &Variable, goal: &Tensor, share: f64) {
     if share == 0.0 {
         return;
     }
-    if share == 1.0 || !variable.dtype().is_float() {
+    if share == 1.0 || !variable.dtype().is_differentiable() {
         return variable.assign(goal.cast(variable.dtype()));
     }
     let start = variable.read().widened();

@@ -1,6 +1,7 @@
 //! Elementwise functions of several tensors, which broadcast as in NumPy.
 
 use super::Operand;
+use super::complex::{each_part, elementary as complex};
 use super::decomposing::{formula, is};
 use super::elementwise::{elementwise, wide};
 use super::operand::run_binary;
@@ -12,26 +13,31 @@ use crate::tensor::{DType, Spec, Tensor};
 
 elementwise! {
     /// `self + other`. For bools, as in NumPy, whether either is true.
-    ADD "Add" add(x, other) cheap: x + other, integers: x.wrapping_add(other), bools: x | other
+    ADD "Add" add(x, other) cheap: x + other, integers: x.wrapping_add(other), bools: x | other, complex: x + other
         => .linear(Linearity::Joint).with_identities(&[Identity::Neutral { input: 1, value: -0.0 }])
-        .with_primitive(|x, _| unless_bool(x[0], Primitive::Add, Primitive::Or));
+        .with_primitive(|x, _| unless_bool(x[0], Primitive::Add, Primitive::Or))
+        .on_complex(each_part!(ADD));
     /// `self - other`.
-    SUB "Sub" sub(x, other) cheap: x - other, integers: x.wrapping_sub(other)
+    SUB "Sub" sub(x, other) cheap: x - other, integers: x.wrapping_sub(other), complex: x - other
         => .linear(Linearity::Joint).with_identities(&[Identity::Neutral { input: 1, value: 0.0 }])
-        .with_primitive(is!(Sub));
+        .with_primitive(is!(Sub))
+        .on_complex(each_part!(SUB));
     /// `self * other`, element by element.
-    MUL "Mul" mul(x, other) cheap: x * other, integers: x.wrapping_mul(other), bools: x & other
+    MUL "Mul" mul(x, other) cheap: x * other, integers: x.wrapping_mul(other), bools: x & other, complex_simd: x * other
         => .linear(Linearity::Product)
            .with_identities(&[Identity::Neutral { input: 1, value: 1.0 }, Identity::Neutral { input: 0, value: 1.0 }])
-        .with_primitive(|x, _| unless_bool(x[0], Primitive::Mul, Primitive::And));
-    /// `self / other`, for floats.
-    DIV "Div" div(x, other) cheap: x / other
+        .with_primitive(|x, _| unless_bool(x[0], Primitive::Mul, Primitive::And))
+        .on_complex(formula!(|z, w| complex::mul(z, w)));
+    /// `self / other`, for floats and complex numbers.
+    DIV "Div" div(x, other) cheap: x / other, complex_simd: math::complex::quotient(x, other)
         => .linear(Linearity::In(0)).with_identities(&[Identity::Neutral { input: 1, value: 1.0 }])
-        .with_primitive(is!(Div));
+        .with_primitive(is!(Div))
+        .on_complex(formula!(|z, w| complex::div(z, w)));
     POW "Pow" _(x, y) slow: x.powf(y), integers: integer_power(wide(x), wide(y)) as T
         => .with_autocast(Autocast::Full)
         .with_primitive(|x, _| x[0].dtype().is_float().then_some(Primitive::Pow))
-        .with_decomposition(formula!(|x, y| power_by_squaring(x, y)));
+        .with_decomposition(formula!(|x, y| power_by_squaring(x, y)))
+        .on_complex(formula!(|z, w| complex::pow(z, w)));
     /// The larger of each pair, or NaN if either is. At a tie they share the gradient equally.
     MAXIMUM "Maximum" maximum(x, other)
         cheap: if x > other || x.is_nan() { x } else { other }, integers: x.max(other), bools: x | other
@@ -82,7 +88,7 @@ impl Tensor {
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
         match exponent.literal() {
-            Some(2.0) if self.dtype().is_float() => self.square(),
+            Some(2.0) if self.dtype().is_differentiable() => self.square(),
             _ => run_binary(&POW, self, exponent),
         }
     }

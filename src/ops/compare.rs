@@ -6,16 +6,18 @@ use super::elementwise::elementwise;
 use crate::eager::facts::Linearity;
 use crate::eager::pointwise::{Pointwise, Signature};
 use crate::eager::{Op, Primitive, attrs, run};
-use crate::kernels::loops::vector_loop;
+use crate::kernels::loops::{scalar_loop, vector_loop};
 use crate::tensor::{DType, Spec, Tensor};
 
 elementwise! {
     /// `self == other`, element by element. The operator `==` compares whole tensors.
     EQ "Equal" eq(x, other) -> bool cheap: x == other, integers: x == other, bools: x == other
-        => .with_primitive(is!(Compare(Equal)));
+        => .with_primitive(is!(Compare(Equal)))
+        .on_complex(formula!(|z, w| z.real().eq(w.real()).logical_and(z.imag().eq(w.imag()))));
     /// `self != other`, element by element.
     NE "NotEqual" ne(x, other) -> bool cheap: x != other, integers: x != other, bools: x != other
-        => .with_primitive(is!(Compare(NotEqual)));
+        => .with_primitive(is!(Compare(NotEqual)))
+        .on_complex(formula!(|z, w| z.eq(w).logical_not()));
     /// `self < other`, element by element.
     LT "Less" lt(x, other) -> bool cheap: x < other, integers: x < other, bools: x < other
         => .with_primitive(is!(Compare(Less)));
@@ -30,10 +32,12 @@ elementwise! {
         => .with_primitive(is!(Compare(GreaterEqual)));
     /// Which elements are NaN.
     IS_NAN "IsNan" is_nan(_x) -> bool cheap: _x.is_nan(), integers: false, bools: false
-        => .with_decomposition(formula!(|x| x.ne(x)));
+        => .with_decomposition(formula!(|x| x.ne(x)))
+        .on_complex(formula!(|z| z.ne(z)));
     /// Which elements are neither NaN nor infinite.
     IS_FINITE "IsFinite" is_finite(_x) -> bool cheap: _x.is_finite(), integers: true, bools: true
-        => .with_decomposition(formula!(|x| if x.dtype().is_float() { x.abs().lt(f64::INFINITY) } else { x.eq(x) }));
+        => .with_decomposition(formula!(|x| if x.dtype().is_float() { x.abs().lt(f64::INFINITY) } else { x.eq(x) }))
+        .on_complex(formula!(|z| z.real().is_finite().logical_and(z.imag().is_finite())));
     /// Where both are true, or not zero.
     LOGICAL_AND "LogicalAnd" logical_and(x, other) -> bool
         cheap: (x != 0.0) & (other != 0.0), integers: (x != 0) & (other != 0), bools: x & other
@@ -55,6 +59,12 @@ pub(crate) static SELECT: Op = {
     let mut index = 0;
     while index < loops.len() {
         loops[index] = match DType::ALL[index].size() {
+            8 if DType::ALL[index].is_complex() => {
+                Some(scalar_loop!(|condition: u8, x: [u32; 2], y: [u32; 2]| -> [u32; 2] { [y, x][condition as usize] }))
+            }
+            16 => {
+                Some(scalar_loop!(|condition: u8, x: [u64; 2], y: [u64; 2]| -> [u64; 2] { [y, x][condition as usize] }))
+            }
             1 => Some(vector_loop!(|condition: u8, x: u8, y: u8| -> u8 { if condition != 0 { x } else { y } })),
             4 => Some(vector_loop!(|condition: u8, x: u32, y: u32| -> u32 { if condition != 0 { x } else { y } })),
             8 => Some(vector_loop!(|condition: u8, x: u64, y: u64| -> u64 { if condition != 0 { x } else { y } })),
@@ -85,7 +95,8 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn select(&self, if_true: impl Operand, if_false: impl Operand) -> Tensor {
-        let follows = if_true.literal().is_some() && (if_false.literal().is_none() || !if_true.dtype().is_float());
+        let is_narrower = !if_true.dtype().is_differentiable() || if_false.dtype().is_complex();
+        let follows = if_true.is_scalar() && (!if_false.is_scalar() || is_narrower);
         let dtype = if follows { if_false.dtype() } else { if_true.dtype() };
         run(&SELECT, [self.into(), if_true.into_input(dtype), if_false.into_input(dtype)], attrs!())
     }

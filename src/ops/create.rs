@@ -63,9 +63,9 @@ impl Tensor {
     /// If `step` is 0, an argument is not finite, or the values do not fit `dtype`.
     #[track_caller]
     pub fn arange(start: impl Scalar, stop: impl Scalar, step: impl Scalar, dtype: DType) -> Tensor {
-        let wide = if dtype.is_float() { DType::F64 } else { DType::I64 };
+        let wide = if dtype.is_differentiable() { DType::F64 } else { DType::I64 };
         let arguments = [start.into_input(wide), stop.into_input(wide), step.into_input(wide)];
-        let values = match dtype.is_float() {
+        let values = match dtype.is_differentiable() {
             true => float_steps(arguments.map(|x| x.item())),
             false => integer_steps(arguments.map(|x| x.item()), dtype),
         };
@@ -119,7 +119,7 @@ fn integer_steps([start, stop, step]: [i64; 3], dtype: DType) -> Result<Tensor> 
 }
 
 fn evenly_spaced(start: f64, stop: f64, count: usize, dtype: DType) -> Result<Tensor> {
-    ensure!(dtype.is_float(), "it makes floats, not {dtype}");
+    ensure!(dtype.is_differentiable(), "it makes floats, not {dtype}");
     ensure!((stop - start).is_finite(), "there is no finite distance from {start} to {stop}");
     let last = count.saturating_sub(1);
     let step = (stop - start) / last.max(1) as f64;

@@ -9,6 +9,7 @@
 /// | `cheap`, `costly` | floats | vectorised; a costly one is shared among threads sooner |
 /// | `slow` | floats | one element at a time, for formulas that call a library |
 /// | `integers`, `words`, `bools` | i32, i64 and u8; i64 alone; bool, seen as u8 | plain |
+/// | `complex`, `complex_simd`, `parts` | c64 and c128; the same; f32 and f64 | plain; vectorised; plain |
 macro_rules! elementwise {
     ($($(#[$doc:meta])* $OP:ident $name:literal $method:tt $args:tt $(-> $result:ident)?
         $($kind:ident: $formula:expr),+ $(=> $(.$rule:ident $given:tt)+)?;)+
@@ -17,7 +18,7 @@ macro_rules! elementwise {
 
         $(pub(crate) static $OP: $crate::Op = {
             let signature = elementwise!(@signature $($result)?);
-            let mut it = $crate::eager::pointwise::Pointwise { loops: [None; 8], signature, cost: 1 };
+            let mut it = $crate::eager::pointwise::Pointwise { loops: [None; $crate::DType::ALL.len()], signature, cost: 1 };
             elementwise!(@kinds it $args [$($result)?] $($kind $formula),+);
             $crate::Op::pointwise($name, elementwise!(@count $args), it).built_in()$($(.$rule $given)+)?
         };)+
@@ -29,6 +30,8 @@ macro_rules! elementwise {
 
     (@signature) => { $crate::eager::pointwise::Signature::Same };
     (@signature bool) => { $crate::eager::pointwise::Signature::Predicate };
+    (@signature part) => { $crate::eager::pointwise::Signature::Part };
+    (@signature whole) => { $crate::eager::pointwise::Signature::Whole };
     (@count ($($x:ident),+)) => { [$(stringify!($x)),+].len() };
 
     (@kinds $it:ident $args:tt $result:tt $($kind:ident $formula:expr),+) => {
@@ -40,6 +43,12 @@ macro_rules! elementwise {
     (@kind integers $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [I32 i32, I64 i64, U8 u8] $($rest)+) };
     (@kind words $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [I64 i64] $($rest)+) };
     (@kind bools $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [Bool u8] $($rest)+) };
+    (@kind parts $($rest:tt)+) => { elementwise!(@loops scalar_loop 1 [F32 f32, F64 f64] $($rest)+) };
+    (@kind complex $($rest:tt)+) => { elementwise!(@complex scalar_loop $($rest)+) };
+    (@kind complex_simd $($rest:tt)+) => { elementwise!(@complex vector_loop $($rest)+) };
+    (@complex $maker:ident $($rest:tt)+) => {
+        elementwise!(@loops $maker 1 [C64 $crate::Complex<f32>, C128 $crate::Complex<f64>] $($rest)+)
+    };
 
     (@loops $maker:ident $cost:literal [$($dtype:ident $type:ty),+] $it:ident $args:tt $result:tt $formula:expr) => {{
         if $cost > $it.cost {
@@ -55,6 +64,12 @@ macro_rules! elementwise {
     };
     (@loop $maker:ident ($($x:ident),+) [bool] $formula:expr) => {
         $crate::kernels::loops::$maker!(|$($x: T),+| -> u8 { u8::from($formula) })
+    };
+    (@loop $maker:ident ($x:ident) [part] $formula:expr) => {
+        $crate::kernels::loops::$maker!(|$x: T| -> <T as num_complex::ComplexFloat>::Real { $formula })
+    };
+    (@loop $maker:ident ($($x:ident),+) [whole] $formula:expr) => {
+        $crate::kernels::loops::$maker!(|$($x: T),+| -> $crate::Complex<T> { $formula })
     };
 
     (@method $(#[$doc:meta])* $OP:ident _ $args:tt) => {};

@@ -28,6 +28,7 @@ impl Folds {
             DType::F32 | DType::F16 | DType::BF16 => reduce(x, &reduced, self.f32, DType::F32),
             DType::F64 => reduce(x, &reduced, self.f64, DType::F64),
             DType::I32 | DType::I64 | DType::U8 | DType::Bool => reduce(x, &reduced, self.i64, call.outputs[0].dtype()),
+            DType::C64 | DType::C128 => unreachable!("complex numbers go by their parts"),
         }?;
         let kept = (0..x.rank()).filter(|&axis| call.attrs.bool("keep") || !reduced[axis]);
         Ok(result.view(call.outputs[0].shape(), kept.map(|axis| result.strides()[axis]).collect(), 0))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::decomposing::is;
-use super::{identity, like_input, same_float};
+use super::{identity, like_input, ordered, same_differentiable};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Fallible, Result, ensure, error};
@@ -91,12 +91,13 @@ impl Tensor {
 }
 
 fn like_float(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    same_float(inputs)?;
+    same_differentiable(inputs)?;
     like_input(inputs, attrs)
 }
 
 fn infer_clip(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     ensure!(attrs.float("limit") >= 0.0, "the limit must be 0 or more, but is {}", attrs.float("limit"));
+    ordered(inputs[0])?;
     like_float(inputs, attrs)
 }
 

@@ -317,17 +317,18 @@ fn read(call: &mut Call, places: Places) -> Result<Vec<Tensor>> {
 
 fn add(call: &mut Call, places: Places) -> Result<Vec<Tensor>> {
     fn widely<T: Element, Wide: Element>(total: &mut Tensor, rows: Rows, values: &Tensor, add: fn(Wide, Wide) -> Wide) {
-        lookup::add_widely(total.values_mut::<T>(), rows, values.values(), T::convert, Wide::convert, add)
+        lookup::add_widely(total.reals_mut::<T>(), rows, values.reals(), T::convert, Wide::convert, add)
     }
     let (numbers, width) = places(call)?;
     let mut total = if call.input(0).is_contiguous() { call.reuse_or_copy(0)? } else { call.input(0).copied()? };
-    let (rows, values) = (Rows { numbers: numbers.values(), width }, call.input(2).row_major()?);
+    let (rows, values) =
+        (Rows { numbers: numbers.values(), width: width * total.dtype().part_count() }, call.input(2).row_major()?);
     match total.dtype() {
-        DType::F64 => lookup::add::<f64>(total.values_mut(), rows, values.values()),
-        DType::F32 if values.numel() / CROWDED <= total.numel() => {
-            lookup::add::<f32>(total.values_mut(), rows, values.values())
+        DType::F64 | DType::C128 => lookup::add::<f64>(total.reals_mut(), rows, values.reals()),
+        DType::F32 | DType::C64 if values.numel() / CROWDED <= total.numel() => {
+            lookup::add::<f32>(total.reals_mut(), rows, values.reals())
         }
-        DType::F32 => widely::<f32, f64>(&mut total, rows, &values, |a, b| a + b),
+        DType::F32 | DType::C64 => widely::<f32, f64>(&mut total, rows, &values, |a, b| a + b),
         DType::F16 => widely::<half::f16, f64>(&mut total, rows, &values, |a, b| a + b),
         DType::BF16 => widely::<half::bf16, f64>(&mut total, rows, &values, |a, b| a + b),
         DType::I32 => widely::<i32, i64>(&mut total, rows, &values, i64::wrapping_add),
@@ -348,7 +349,7 @@ fn one_hot(call: &mut Call) -> Result<Vec<Tensor>> {
     let classes = call.attrs.int("classes") as usize;
     let indices = checked_indices(call.input(0), classes)?;
     let mut out = Tensor::repeated(0.0, &call.outputs[0]).copied()?;
-    with_element!(out.dtype(), T => {
+    with_element!(out.dtype(), any T => {
         let rows = out.values_mut::<T>().chunks_exact_mut(classes.max(1));
         rows.zip(indices.values::<i64>()).for_each(|(row, &index)| row[index as usize] = T::from_integer(1));
     });
@@ -383,6 +384,11 @@ fn decompose_take_add(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
 fn add_in_range(op: &'static Op, x: &Tensor, indices: &Tensor, values: &Tensor, axis: usize) -> Tensor {
     if x.numel() == 0 {
         return x.clone();
+    }
+    if x.dtype().is_complex() {
+        let [re, im] =
+            [Tensor::real, Tensor::imag].map(|part| add_in_range(op, &part(x), indices, &part(values), axis));
+        return Tensor::complex(re, im);
     }
     let wide = if x.dtype() == DType::Bool { DType::I64 } else { x.dtype().widened() };
     run(op, [x.cast(wide).into(), indices.into(), values.cast(wide).into()], attrs!(axis = axis)).cast(x.dtype())

@@ -21,7 +21,8 @@ define_ops!(
         .with_flops(|call| product_flops(&MATMUL, call))
         .with_autocast(Autocast::Half)
         .with_primitive(|x, attrs| primitive(&MATMUL, x, attrs))
-        .with_decomposition(|x, attrs| decompose(&MATMUL, x, attrs));
+        .with_decomposition(|x, attrs| decompose(&MATMUL, x, attrs))
+        .on_complex(|x, attrs| complex_product(&MATMUL, x, attrs));
 
     /// Inputs: `x`, the weight, and perhaps a bias.
     pub(crate) static LINEAR: Op = Op::new("Linear", 2..=3, infer_linear, product)
@@ -31,7 +32,8 @@ define_ops!(
         .with_flops(|call| product_flops(&LINEAR, call))
         .with_autocast(Autocast::Half)
         .with_primitive(|x, attrs| primitive(&LINEAR, x, attrs))
-        .with_decomposition(|x, attrs| decompose(&LINEAR, x, attrs));
+        .with_decomposition(|x, attrs| decompose(&LINEAR, x, attrs))
+        .on_complex(|x, attrs| complex_product(&LINEAR, x, attrs));
 
     /// The general form, which `einsum` and every product's gradient use. A third input is added to the result.
     pub(crate) static CONTRACT: Op = Op::new("Contract", 2..=3, infer_contract, product)
@@ -42,7 +44,8 @@ define_ops!(
         .with_flops(|call| product_flops(&CONTRACT, call))
         .with_autocast(Autocast::Half)
         .with_primitive(|x, attrs| primitive(&CONTRACT, x, attrs))
-        .with_decomposition(|x, attrs| decompose(&CONTRACT, x, attrs));
+        .with_decomposition(|x, attrs| decompose(&CONTRACT, x, attrs))
+        .on_complex(|x, attrs| complex_product(&CONTRACT, x, attrs));
 );
 
 impl Tensor {
@@ -244,11 +247,12 @@ fn product_batch(op: &Op, batch: &mut Batch) -> Batched {
     run_all(&CONTRACT, inputs, attrs!(left = &*left, right = &*right, output = &*output)).map(Some)
 }
 
-/// Two for each combination of the labels.
+/// Two for each combination of the labels, or eight for complex numbers.
 fn product_flops(op: &Op, call: &CallSpec) -> u128 {
     let Equation { left, right, .. } = Equation::of(op, call.input(0), call.input(1), call.attrs);
     let only_right = right.iter().zip(call.input(1)).filter(|(label, _)| !left.contains(label));
-    2 * call.inputs[0].numel() as u128 * only_right.map(|(_, &size)| size as u128).product::<u128>()
+    let each = if call.inputs[0].dtype().is_complex() { 8 } else { 2 };
+    each * call.inputs[0].numel() as u128 * only_right.map(|(_, &size)| size as u128).product::<u128>()
 }
 
 fn product(call: &mut Call) -> Result<Vec<Tensor>> {
@@ -256,6 +260,7 @@ fn product(call: &mut Call) -> Result<Vec<Tensor>> {
         DType::F64 => float_product::<f64>(call),
         DType::F32 | DType::F16 | DType::BF16 => float_product::<f32>(call),
         DType::I32 | DType::I64 | DType::U8 | DType::Bool => integer_product(call),
+        DType::C64 | DType::C128 => unreachable!("complex numbers go by their parts"),
     }
 }
 
@@ -282,6 +287,17 @@ fn integer_product(call: &mut Call) -> Result<Vec<Tensor>> {
     let loops = Equation::of(call.op, left.shape(), right.shape(), call.attrs).loops(&left, &right, &out, None);
     contract_integers(&loops, left.source(), right.source(), out.values_mut());
     Ok(vec![out.in_dtype(spec.dtype())?.into_owned()])
+}
+
+/// Four real products. Three would do, but would leave the rounding of a large part in a small one.
+fn complex_product(op: &Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let equation = Equation::of(op, inputs[0].shape(), inputs[1].shape(), attrs);
+    let ([a, b], [c, d]) = (inputs[0].parts(), inputs[1].parts());
+    let [real, imag] = inputs.get(2).map_or([None, None], |addend| addend.parts().map(Some));
+    let imag = equation.run(&a, &d, Some(equation.run(&b, &c, imag)?))?;
+    let (b, d) = if b.numel() < d.numel() { (-b, d) } else { (b, -d) };
+    let real = equation.run(&a, &c, Some(equation.run(&b, &d, real)?))?;
+    Ok(vec![Tensor::complex(real, imag)])
 }
 
 fn primitive(op: &Op, inputs: &[&Spec], attrs: &Attrs) -> Option<Primitive> {

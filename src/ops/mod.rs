@@ -10,6 +10,7 @@ pub(crate) mod binary;
 pub(crate) mod bits;
 mod channels;
 pub(crate) mod compare;
+pub(crate) mod complex;
 pub(crate) mod convolution;
 pub(crate) mod create;
 pub(crate) mod cross_entropy;
@@ -19,6 +20,7 @@ pub(crate) mod diagonals;
 mod einsum;
 mod elementwise;
 mod folds;
+pub(crate) mod fourier;
 pub(crate) mod gradient_only;
 pub(crate) mod grid_sample;
 pub(crate) mod indexing;
@@ -92,6 +94,17 @@ pub(crate) fn same_dtype(specs: &[&Spec]) -> Result<()> {
 
 /// Checks that the specs have one dtype, a float.
 pub(crate) fn same_float(specs: &[&Spec]) -> Result<()> {
-    ensure!(specs[0].dtype().is_float(), "it is not defined for {}: `cast` to a float first", specs[0].dtype());
+    ensure!(specs[0].dtype().is_float(), "{}", specs[0].dtype().refusal("`cast` to a float first"));
     same_dtype(specs)
+}
+
+/// Checks that the specs have one dtype, a float or a complex one.
+pub(crate) fn same_differentiable(specs: &[&Spec]) -> Result<()> {
+    if specs[0].dtype().is_complex() { same_dtype(specs) } else { same_float(specs) }
+}
+
+/// Checks that the elements have an order.
+pub(crate) fn ordered(spec: &Spec) -> Result<()> {
+    ensure!(spec.dtype().is_real(), "{}", spec.dtype().refusal(""));
+    Ok(())
 }

@@ -1,9 +1,11 @@
 //! What ops take where they need a tensor.
 
+use num_complex::Complex;
+
 use crate::eager::pointwise::Signature;
 use crate::eager::{Attrs, Input, Op, attrs, execute, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
-use crate::tensor::{Convert, DType, Tensor, with_element};
+use crate::tensor::{AnyElement, Convert, DType, Tensor, with_element};
 
 /// A `Tensor`, `&Tensor`, `&Variable` or [`Scalar`]. A tensor passed by value may lend its memory to the result.
 pub trait Operand: IntoInput {}
@@ -14,7 +16,11 @@ pub trait IntoInput {
     /// A tensor's dtype; for a scalar, the one that it takes when no tensor is beside it.
     fn dtype(&self) -> DType;
 
-    /// The value of a scalar.
+    fn is_scalar(&self) -> bool {
+        self.literal().is_some()
+    }
+
+    /// The value of a real scalar.
     fn literal(&self) -> Option<f64> {
         None
     }
@@ -98,8 +104,8 @@ impl From<Tensor> for Input<'_> {
     }
 }
 
-/// A Rust number or `bool`. It takes the dtype of the tensor beside it, but a float never becomes an integer.
-/// In arithmetic on half floats it counts as an f32, and only the result is rounded.
+/// A Rust number or `bool`. It takes the dtype of the tensor beside it, but a float never becomes an integer, nor a
+/// [`Complex`] a real number. In arithmetic on half floats it counts as an f32, and only the result is rounded.
 pub trait Scalar: Operand + Copy {}
 
 macro_rules! scalars {
@@ -135,8 +141,38 @@ scalars! {
     bool, Bool, |value, dtype| integer(value.into(), dtype);
 }
 
+impl<T: Copy> Scalar for Complex<T> where Self: AnyElement {}
+
+impl<T> IntoInput for Complex<T>
+where
+    Self: AnyElement,
+{
+    fn dtype(&self) -> DType {
+        Self::TYPE
+    }
+
+    fn is_scalar(&self) -> bool {
+        true
+    }
+
+    fn into_input<'a>(self, dtype: DType) -> Input<'a>
+    where
+        Self: 'a,
+    {
+        Input::Owned(complex(self.convert(), dtype).or_panic())
+    }
+}
+
+fn complex(value: Complex<f64>, dtype: DType) -> Result<Tensor> {
+    ensure!(dtype.is_complex(), "the complex number {value} stands beside a tensor of {dtype}: `cast` that first");
+    Ok(Tensor::complex_scalar(value, dtype))
+}
+
 fn float(value: f64, dtype: DType) -> Result<Tensor> {
-    ensure!(dtype.is_float(), "the float {value:?} stands beside a tensor of {dtype}: write an integer, or `cast` it");
+    ensure!(
+        dtype.is_differentiable(),
+        "the float {value:?} stands beside a tensor of {dtype}: write an integer, or `cast` it"
+    );
     Ok(Tensor::scalar(value, dtype))
 }
 
@@ -146,7 +182,9 @@ fn integer(value: i128, dtype: DType) -> Result<Tensor> {
         DType::I32 => (i32::MIN.into(), i32::MAX.into()),
         DType::U8 => (0, 255),
         DType::Bool => (0, 1),
-        DType::F32 | DType::F64 | DType::F16 | DType::BF16 => return float(value as f64, dtype),
+        DType::F32 | DType::F64 | DType::F16 | DType::BF16 | DType::C64 | DType::C128 => {
+            return float(value as f64, dtype);
+        }
     };
     ensure!((least.into()..=most.into()).contains(&value), "{value} does not fit {dtype}, the dtype beside it");
     Ok(Tensor::scalar(value as i64, dtype))

@@ -11,8 +11,20 @@ use crate::eager::{attrs, run};
 use crate::error::OrPanic;
 use crate::tensor::{Spec, Tensor};
 
-/// Implements `+ - * /` and unary `-` with a type on the left of any operand, and on the right of an `f64`.
+/// Implements `+ - * /` and unary `-` with a type on the left of any operand, and on the right of an `f64` or a
+/// `Complex<f64>`.
 macro_rules! operators {
+    (@scalar $scalar:ty, $type:ty, $Trait:ident $method:ident $OP:ident) => {
+        impl $Trait<$type> for $scalar {
+            type Output = Tensor;
+
+            #[track_caller]
+            #[inline]
+            fn $method(self, right: $type) -> Tensor {
+                run_binary(&$OP, self, right)
+            }
+        }
+    };
     ($type:ty) => {
         operators!($type, Add add ADD, Sub sub SUB, Mul mul MUL, Div div DIV);
 
@@ -37,15 +49,8 @@ macro_rules! operators {
             }
         }
 
-        impl $Trait<$type> for f64 {
-            type Output = Tensor;
-
-            #[track_caller]
-            #[inline]
-            fn $method(self, right: $type) -> Tensor {
-                run_binary(&$OP, self, right)
-            }
-        }
+        operators!(@scalar f64, $type, $Trait $method $OP);
+        operators!(@scalar $crate::Complex<f64>, $type, $Trait $method $OP);
     )+};
 }
 

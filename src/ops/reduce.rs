@@ -1,9 +1,10 @@
 //! Reductions over any set of axes.
 
 use super::args::{axis_mask, listed_axes};
+use super::complex::{each_part, reductions};
 use super::decomposing::{is_summable, widened};
 use super::folds::Folds;
-use super::{Axes, Keep, or_refuse, same_float};
+use super::{Axes, Keep, or_refuse, ordered, same_float};
 use crate::eager::facts::{Autocast, AxisMap, Linearity};
 use crate::eager::{AttrType, Attrs, Call, Op, Primitive, Reducer, attrs, define_ops, run};
 use crate::error::{Result, ensure};
@@ -38,14 +39,16 @@ define_ops!(
         .linear(Linearity::Joint)
         .with_autocast(Autocast::Full)
         .with_primitive(|x, attrs| primitive(Reducer::Sum, x[0], attrs))
-        .with_decomposition(widened!(|x, attrs| in_normal_form(&SUM, &x[0], attrs)));
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&SUM, &x[0], attrs)))
+        .on_complex(each_part!(SUM));
 
     pub(crate) static PROD: Op = Op::new("Prod", 1..=1, infer_arithmetic, PROD_KERNEL)
         .with_attrs(AXES)
         .with_axes(AxisMap::Along)
         .with_autocast(Autocast::Full)
         .with_primitive(|x, attrs| primitive(Reducer::Product, x[0], attrs))
-        .with_decomposition(widened!(|x, attrs| in_normal_form(&PROD, &x[0], attrs)));
+        .with_decomposition(widened!(|x, attrs| in_normal_form(&PROD, &x[0], attrs)))
+        .on_complex(reductions::product);
 
     pub(crate) static MEAN: Op = Op::new("Mean", 1..=1, infer_float_reduction, mean)
         .with_attrs(AXES)
@@ -53,7 +56,8 @@ define_ops!(
         .with_mean_as_sum(|_| Some(mean_by_sum))
         .linear(Linearity::Joint)
         .with_autocast(Autocast::Full)
-        .with_decomposition(widened!(mean_by_sum));
+        .with_decomposition(widened!(mean_by_sum))
+        .on_complex(each_part!(MEAN));
 
     pub(crate) static MAX: Op = Op::new("Max", 1..=1, infer_extreme, MAX_KERNEL)
         .with_attrs(AXES)
@@ -203,6 +207,7 @@ pub(crate) fn infer_float_reduction(inputs: &[&Spec], attrs: &Attrs) -> Result<V
 }
 
 fn infer_extreme(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    ordered(inputs[0])?;
     let axes = attrs.ints("axes");
     ensure!(reduced_count(inputs[0].shape(), axes)? > 0, "there are no elements along the axes {axes:?}");
     infer_reduction(inputs, attrs)

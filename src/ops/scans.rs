@@ -1,6 +1,7 @@
 //! Running sums and products along an axis.
 
 use super::args::lines_along;
+use super::complex::{each_part, reductions};
 use super::decomposing::{axis_of, is_summable, widened};
 use super::reduce::counting_bools;
 use super::{AXIS, same_float};
@@ -23,7 +24,8 @@ define_ops!(
             .linear(Linearity::Joint)
             .with_autocast(Autocast::Full)
             .with_primitive(|x, attrs| primitive(Reducer::Sum, x[0], attrs))
-            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMSUM, &x[0], attrs)));
+            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMSUM, &x[0], attrs)))
+            .on_complex(each_part!(CUMSUM));
 
     pub(crate) static CUMPROD: Op =
         Op::new("CumProd", 1..=1, infer_scan, |call| running(call, |a, b| a * b, i64::wrapping_mul))
@@ -31,7 +33,8 @@ define_ops!(
             .with_axes(AxisMap::Along)
             .with_autocast(Autocast::Full)
             .with_primitive(|x, attrs| primitive(Reducer::Product, x[0], attrs))
-            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMPROD, &x[0], attrs)));
+            .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMPROD, &x[0], attrs)))
+            .on_complex(reductions::running_product);
 
     /// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
     /// division, so zeros need no special case at any order.
@@ -40,7 +43,8 @@ define_ops!(
         .with_axes(AxisMap::Along)
         .linear(Linearity::In(0))
         .with_autocast(Autocast::Full)
-        .with_decomposition(decompose_recurrence);
+        .with_decomposition(decompose_recurrence)
+        .also_on_complex();
 );
 
 impl Tensor {
@@ -84,6 +88,7 @@ fn running(
         DType::I32 => scan::<i32, _>(call, integers),
         DType::U8 => scan::<u8, _>(call, integers),
         DType::F64 | DType::F32 | DType::F16 | DType::BF16 => scan_floats(call, |before, x, _| floats(before, x)),
+        DType::C64 | DType::C128 => unreachable!("complex numbers go by their parts"),
     }
 }
 
@@ -150,7 +155,7 @@ fn in_normal_form(op: &'static Op, x: &Tensor, attrs: &Attrs) -> Result<Vec<Tens
 fn decompose_recurrence(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let Some(axis) = axis_of(inputs[0].spec(), attrs) else { return Ok(vec![inputs[0].clone()]) };
     let (len, axis) = (inputs[0].shape()[axis], axis as isize);
-    let [mut y, mut links] = [0, 1].map(|index| inputs[index].cast(DType::F64));
+    let [mut y, mut links] = [0, 1].map(|index| inputs[index].cast(inputs[0].dtype().widest()));
     let mut reach = 1;
     while reach < len {
         let (earlier, later) =

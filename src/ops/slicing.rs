@@ -285,7 +285,7 @@ fn concat(call: &mut Call) -> Result<Vec<Tensor>> {
     let axis = axis_index(call.attrs.int("axis"), out.rank())?;
     if call.inputs().all(Tensor::is_contiguous) {
         let rows = out.shape()[..axis].iter().product();
-        with_element!(out.dtype(), T => join(&Vec::from_iter(call.inputs().map(Tensor::values::<T>)), rows, out.values_mut()));
+        with_element!(out.dtype(), any T => join(&Vec::from_iter(call.inputs().map(Tensor::values::<T>)), rows, out.values_mut()));
         return Ok(vec![out]);
     }
     let (strides, mut offset) = (Strides::from_slice(out.strides()), 0);

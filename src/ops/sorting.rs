@@ -2,6 +2,7 @@
 
 use super::args::lines_along;
 use super::decomposing::axis_of;
+use super::ordered;
 use super::reduce::reduced_shape;
 use super::{AXIS, or_refuse};
 use crate::eager::facts::AxisMap;
@@ -98,6 +99,7 @@ fn position_in_scalar(_: &[Tensor], _: &Attrs) -> Result<Vec<Tensor>> {
 }
 
 fn infer_extreme(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    ordered(inputs[0])?;
     let (shape, axis) = (inputs[0].shape(), attrs.int("axis"));
     ensure!(lines_along(shape, axis)?[1] > 0, "there are no elements along axis {axis}");
     Ok(vec![Spec::new(reduced_shape(shape, &[axis], false)?, DType::I64)])
@@ -154,6 +156,7 @@ fn search<T: Element, const LARGEST: bool>(
 }
 
 fn infer_argsort(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    ordered(inputs[0])?;
     let (mut shape, axis, count) = (Shape::from_slice(inputs[0].shape()), attrs.int("axis"), attrs.int("count"));
     let len = lines_along(&shape, axis)?[1] as i64;
     ensure!((0..=len).contains(&count), "it cannot pick {count} of the {len} elements along axis {axis}");

@@ -1,8 +1,9 @@
 //! Reductions that need more than one pass: spread, norms and `logsumexp`.
 
+use super::args::listed_axes;
 use super::decomposing::{filled, widened};
 use super::reduce::{AXES, SUM, infer_float_reduction, reduced_count, reduced_shape, reduced_sizes};
-use super::{Axes, Keep, or_refuse, same_float};
+use super::{Axes, Keep, or_refuse, same_differentiable};
 use crate::eager::facts::{Autocast, AxisMap};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops, run};
 use crate::error::{Result, ensure};
@@ -41,7 +42,17 @@ impl Tensor {
     #[track_caller]
     pub fn norm(&self, p: f64, axes: impl Axes) -> Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
-        run(&NORM, [self.into()], attrs!(axes = axes, keep = keep, p = p))
+        let norm = |x: &Tensor, axes: &[i64]| run(&NORM, [x.into()], attrs!(axes = axes, keep = keep, p = p));
+        if self.dtype().is_real() {
+            return norm(self, &axes);
+        }
+        let shape = or_refuse("Norm", &[self], reduced_shape(self.shape(), &axes, keep));
+        if p != 2.0 {
+            return norm(&self.abs(), &axes);
+        }
+        // By its parts, since `abs` has a kink wherever one element is 0.
+        let axes = listed_axes(&axes, self.rank()).into_iter().chain([self.rank()]).map(|axis| axis as i64);
+        norm(&self.as_reals(), &Vec::from_iter(axes)).reshape(&*shape)
     }
 
     /// The sum of squared deviations from the mean, divided by `count - ddof`. NumPy's default `ddof` is 0, and
@@ -50,7 +61,11 @@ impl Tensor {
     pub fn var(&self, axes: impl Axes, ddof: usize) -> Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
         let (deviations, divisor) = self.deviations("Var", &axes, ddof);
-        (deviations.square().reduce(&SUM, (axes, keep)) / divisor).rounded_to(self.dtype())
+        let squares = match deviations.dtype().is_complex() {
+            true => deviations.real().square() + deviations.imag().square(),
+            false => deviations.square(),
+        };
+        (squares.reduce(&SUM, (axes, keep)) / divisor).rounded_to(self.dtype().part())
     }
 
     /// The square root of [`var`](Self::var), even where that would overflow. Where it is 0, so is its gradient.
@@ -59,19 +74,20 @@ impl Tensor {
         let (axes, keep) = axes.to_axes(self.rank());
         let (deviations, divisor) = self.deviations("Std", &axes, ddof);
         let norm = if keep { deviations.norm(2.0, Keep(axes)) } else { deviations.norm(2.0, axes) };
-        (norm / divisor.sqrt()).rounded_to(self.dtype())
+        (norm / divisor.sqrt()).rounded_to(self.dtype().part())
     }
 
     /// The elements less their mean, and what divides the sum of their squares to give the variance. Both are scaled
     /// down by a power of two, so that no step overflows unless the result does.
     #[track_caller]
     fn deviations(&self, name: &str, axes: &[i64], ddof: usize) -> (Tensor, Tensor) {
-        let sizes = same_float(&[self.spec()]).and_then(|()| reduced_sizes(self.shape(), axes));
-        let (count, wide) = (self.count_of(&or_refuse(name, &[self], sizes), DType::I64), self.dtype().widened());
+        let sizes = same_differentiable(&[self.spec()]).and_then(|()| reduced_sizes(self.shape(), axes));
+        let (count, wide) =
+            (self.count_of(&or_refuse(name, &[self], sizes), DType::I64), self.dtype().widened().part());
         // It is just below one over the square root of the count.
         let halvings = (count.maximum(1).cast(wide).log2() * 0.5).floor() + 1.0;
         let scale = Tensor::scalar(0.5, wide).pow(halvings);
-        let x = self.widened() * &scale;
+        let x = self.widened() * scale.clone().into_dtype(self.dtype().widened());
         // The second mean removes the rounding error of the first, so equal values deviate by exactly 0.
         let shifted = &x - x.mean(Keep(axes)).stop_gradient();
         let error = shifted.mean(Keep(axes));

@@ -6,7 +6,7 @@ use super::assertion::assert_none;
 use super::batching::Batched;
 use super::decomposing::is;
 use super::operand::{as_bound, nearest};
-use super::{Ints, Operand, identity, like_input, same_dtype};
+use super::{Ints, Operand, identity, like_input, ordered, same_dtype};
 use crate::eager::facts::{AxisMap, View, tangent_of_first};
 use crate::eager::{AttrType, Attrs, Batch, Call, Effect, Forward, Line, Op, attrs, define_ops, try_run};
 use crate::error::{Error, Result, ensure, error};
@@ -49,7 +49,8 @@ define_ops!(
         .with_batching(check_close_batch)
         .with_tangent(tangent_of_first)
         .with_view(View::WHOLE)
-        .with_decomposition(decompose_close);
+        .with_decomposition(decompose_close)
+        .on_complex(complex_close);
 );
 
 impl Tensor {
@@ -134,6 +135,7 @@ fn checked_tangent(call: &Forward) -> Result<Vec<Option<Tensor>>> {
 
 fn infer_range(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     let (min, max) = (attrs.float("min"), attrs.float("max"));
+    ordered(inputs[0])?;
     ensure!(min <= max, "there is nothing from {min} to {max}");
     like_input(inputs, attrs)
 }
@@ -182,6 +184,13 @@ fn decompose_close(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     assert_all(&inputs[0], attrs, &is_close, "not close".into(), &[&x, &y])
 }
 
+fn complex_close(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let [x, y] = [0, 1].map(|index| inputs[index].cast(DType::C128));
+    let (gap, tolerance) = ((&x - &y).abs(), y.abs() * attrs.float("relative") + attrs.float("absolute"));
+    let is_close = x.eq(&y).logical_or(gap.is_finite().logical_and(gap.le(tolerance)));
+    assert_all(&inputs[0], attrs, &is_close, "differences that are too large".into(), &[&gap])
+}
+
 /// Returns the first input, unless some row-major positions fail.
 fn pass_unless(
     call: &mut Call,
@@ -220,8 +229,9 @@ fn check_numerics(call: &mut Call) -> Result<Vec<Tensor>> {
 
 fn decompose_numerics(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let (x, attrs, shape) = (&inputs[0], attrs.clone(), inputs[0].shape().to_vec());
-    if x.dtype().is_float() {
-        let counts = [x.eq(f64::NEG_INFINITY), x.eq(f64::INFINITY), x.is_nan()].map(|found| found.sum(..));
+    if x.dtype().is_differentiable() {
+        let reals = x.as_reals();
+        let counts = [reals.eq(f64::NEG_INFINITY), reals.eq(f64::INFINITY), reals.is_nan()].map(|found| found.sum(..));
         assert_none(&x.is_finite().logical_not(), &counts.each_ref(), move |witnesses, line| {
             let [first, negative_infinities, positive_infinities, nans] =
                 std::array::from_fn(|index| witnesses[index].item::<i64>() as usize);
@@ -236,7 +246,7 @@ fn not_finite(attrs: &Attrs, found: &NonFinite, line: Line) -> Error {
     error!(InvalidArgument, "`{}` has {found}, at {line}", attrs.string("label"))
 }
 
-/// The values of a tensor that are not finite.
+/// The values of a tensor that are not finite. Each part of a complex number counts.
 pub(crate) struct NonFinite {
     pub(crate) negative_infinities: usize,
     pub(crate) positive_infinities: usize,
@@ -250,6 +260,7 @@ impl NonFinite {
         let finite = match tensor.dtype() {
             DType::F32 | DType::F16 | DType::BF16 => all_finite::<f32>(tensor)?,
             DType::F64 => all_finite::<f64>(tensor)?,
+            DType::C64 | DType::C128 => fold::all_finite(tensor.converted(DType::C128)?.reals::<f64>()),
             DType::I32 | DType::I64 | DType::U8 | DType::Bool => true,
         };
         if finite {
@@ -261,7 +272,10 @@ impl NonFinite {
             negative_infinities: count(|x| **x == f64::NEG_INFINITY),
             positive_infinities: count(|x| **x == f64::INFINITY),
             nans: count(|x| x.is_nan()),
-            first: unravel(values.iter().take_while(|x| x.is_finite()).count(), tensor.shape()),
+            first: unravel(
+                values.iter().take_while(|x| x.is_finite()).count() / tensor.dtype().part_count(),
+                tensor.shape(),
+            ),
         }))
     }
 }

@@ -64,7 +64,8 @@ define_ops!(
         .with_element_loop(Tensor::conversion)
         .with_view(View::ByChance(|call, is_contiguous| (*call.inputs[0] == call.outputs[0]).then_some(is_contiguous)))
         .with_identities(&[Identity::SameIfAlike])
-        .with_primitive(is!(Cast));
+        .with_primitive(|_, attrs| attrs.dtype("dtype").is_real().then_some(Primitive::Cast))
+        .with_decomposition(cast_to_complex);
 
     pub(crate) static STOP_GRADIENT: Op = Op::new("StopGradient", 1..=1, like_input, identity)
         .making_constants()
@@ -159,7 +160,11 @@ impl Tensor {
         run(&CONTIGUOUS, [self.into()], attrs!())
     }
 
-    /// Converts the elements as Rust's `as` does, with nonzero as true. Gradients pass between float dtypes.
+    /// Converts the elements as Rust's `as` does, with nonzero as true. Gradients pass between float and complex
+    /// dtypes.
+    ///
+    /// # Panics
+    /// From a complex dtype to a real one. Use [`real`](Self::real) or [`abs`](Self::abs).
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Tensor {
         run(&CAST, [self.into()], attrs!(dtype = dtype))
@@ -175,6 +180,13 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn into_dtype(self, dtype: DType) -> Tensor {
         if self.dtype() == dtype { self } else { self.cast(dtype) }
+    }
+
+    /// As f64 or c128.
+    #[track_caller]
+    pub(crate) fn into_widest(self) -> Tensor {
+        let dtype = self.dtype().widest();
+        self.into_dtype(dtype)
     }
 
     /// Half floats as f32, for a function composed of several ops, which should round only once.
@@ -314,7 +326,17 @@ fn flip(call: &mut Call) -> Result<Vec<Tensor>> {
 }
 
 fn infer_cast(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    inputs[0].dtype().check_conversion(attrs.dtype("dtype"))?;
     Ok(vec![inputs[0].with_dtype(attrs.dtype("dtype"))])
+}
+
+fn cast_to_complex(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let (x, part) = (&inputs[0], attrs.dtype("dtype").part());
+    Ok(vec![match x.dtype() {
+        dtype if dtype == attrs.dtype("dtype") => x.clone(),
+        dtype if dtype.is_complex() => Tensor::complex(x.real().cast(part), x.imag().cast(part)),
+        _ => Tensor::complex(x.cast(part), 0.0),
+    }])
 }
 
 fn cast(call: &mut Call) -> Result<Vec<Tensor>> {

@@ -6,7 +6,7 @@ use crate::{DType, Gradients, Module, State, Tensor, Variable};
 /// The Euclidean norm of all the gradients together, as an f64 scalar.
 pub fn global_norm(gradients: &Gradients) -> Tensor {
     // In f64, since the square of an exploding f32 gradient overflows just when it most needs clipping.
-    let norms: Vec<_> = gradients.iter().map(|(_, _, gradient)| gradient.cast(DType::F64).norm(2.0, ..)).collect();
+    let norms: Vec<_> = gradients.iter().map(|(_, _, gradient)| gradient.clone().into_widest().norm(2.0, ..)).collect();
     if norms.is_empty() { Tensor::new(0.0) } else { Tensor::stack(&norms, 0).norm(2.0, ..) }
 }
 
@@ -21,11 +21,11 @@ pub fn clip_by_global_norm(gradients: Gradients, max_norm: f64) -> Gradients {
     })
 }
 
-/// Limits each element of each gradient to `-limit..=limit`.
+/// Limits each element of each gradient, or each part of a complex one, to `-limit..=limit`.
 #[track_caller]
 pub fn clip_by_value(gradients: Gradients, limit: f64) -> Gradients {
     let limit = non_negative("the limit", limit);
-    gradients.map(|gradient| gradient.clamp(-limit, limit))
+    gradients.map(|gradient| gradient.as_reals().clamp(-limit, limit).reals_into(gradient.dtype()))
 }
 
 /// Averages a model's gradients over several small batches, to stand for one large one. Clones share its state.

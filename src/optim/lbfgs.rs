@@ -63,7 +63,7 @@ impl Lbfgs {
     #[track_caller]
     pub fn new(model: &(impl Module + ?Sized)) -> Self {
         let weights: Vec<_> = model.trainable_variables().into_iter().map(|(_, weight)| weight).collect();
-        let shape = [weights.iter().map(|weight| weight.spec().numel()).sum()];
+        let shape = [weights.iter().map(|weight| weight.spec().real_count()).sum()];
         assert!(shape != [0], "the model has no trainable variable to optimize");
         let (last_move, last_gradient) = (zeros(&shape, &weights[0]), zeros(&shape, &weights[0]));
         let (iterations, history, pairs_stored) = (counter(), Vec::new(), counter());
@@ -208,9 +208,10 @@ impl Lbfgs {
     }
 
     fn place(&self, point: &Tensor) {
-        let sizes: Vec<_> = self.weights.iter().map(|weight| weight.spec().numel()).collect();
+        let sizes: Vec<_> = self.weights.iter().map(|weight| weight.spec().real_count()).collect();
         for (weight, part) in self.weights.iter().zip(point.split(sizes, 0)) {
-            weight.assign(part.reshape(weight.shape()).cast(weight.dtype()));
+            let pair: &[usize] = if weight.dtype().is_complex() { &[2] } else { &[] };
+            weight.assign(part.reshape([weight.shape(), pair].concat()).reals_into(weight.dtype()));
         }
     }
 }
@@ -221,7 +222,10 @@ fn zeros(shape: &[usize], beside: &Variable) -> Variable {
 }
 
 fn flattened(parts: impl Iterator<Item = Tensor>) -> Tensor {
-    Tensor::concat(&parts.map(|part| part.cast(DType::F64).reshape([part.numel()])).collect::<Vec<_>>(), 0)
+    Tensor::concat(
+        &parts.map(|part| part.as_reals().cast(DType::F64).reshape([part.spec().real_count()])).collect::<Vec<_>>(),
+        0,
+    )
 }
 
 fn dot(a: &Tensor, b: &Tensor) -> f64 {

@@ -46,7 +46,7 @@ pub(super) fn fraction(what: &str, value: f64) -> f64 {
 
 /// Zeros like a weight, wide enough to accumulate in.
 pub(super) fn zeros_for(weight: &Variable) -> Variable {
-    let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let dtype = weight.dtype().widened();
     Variable::new(no_grad(|| weight.read().cast(dtype).zeros_like())).frozen()
 }
 

@@ -30,6 +30,8 @@ fn element_type(dtype: DType) -> c_int {
         DType::F32 => 11,
         DType::F64 => 12,
         DType::BF16 => 13,
+        DType::C64 => 14,
+        DType::C128 => 15,
     }
 }
 

@@ -193,7 +193,7 @@ fn precision(dtype: DType) -> u32 {
         DType::F16 => half::f16::MANTISSA_DIGITS,
         DType::BF16 => half::bf16::MANTISSA_DIGITS,
         DType::F32 => f32::MANTISSA_DIGITS,
-        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("inference checked for a float"),
+        _ => unreachable!("inference checked for a float"),
     }
 }
 
@@ -238,6 +238,6 @@ fn normal(call: &mut Call) -> Result<Vec<Tensor>> {
         DType::F32 | DType::F16 | DType::BF16 => {
             generate(call, |block| random::normal(block).map(|value| value as f32))
         }
-        DType::I32 | DType::I64 | DType::U8 | DType::Bool => unreachable!("inference checked for a float"),
+        _ => unreachable!("inference checked for a float"),
     }
 }

@@ -1,7 +1,8 @@
 //! The optimizers' updates: each is one pass, in place, over a weight and its state.
 //!
 //! The inputs are the handles of the weight and its state, then the gradient, then the learning rate as an f64 scalar.
-//! The state of a half-float weight is f32. The formulas are PyTorch's.
+//! The state of a half-float weight is f32. The formulas are PyTorch's, and as there, each part of a complex weight is a
+//! weight of its own.
 
 use super::variable::{VariableCell, assign_through, read_through};
 use crate::eager::AttrType::{Bool, Float};
@@ -11,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::kernels::math::Real;
 use crate::kernels::simd::vectorized;
 use crate::kernels::threads::{SharedMut, parallel_ranges};
-use crate::ops::same_float;
+use crate::ops::same_differentiable;
 use crate::tensor::{DType, Element, Spec, Tensor};
 
 /// The fewest elements worth handing to a thread.
@@ -19,7 +20,7 @@ const GRAIN: usize = 8 << 10;
 
 macro_rules! by_weight {
     ($kernel:ident) => {
-        |call| if call.input(0).dtype() == DType::F64 { $kernel::<f64>(call) } else { $kernel::<f32>(call) }
+        |call| if call.input(0).dtype().part() == DType::F64 { $kernel::<f64>(call) } else { $kernel::<f32>(call) }
     };
 }
 
@@ -51,7 +52,7 @@ fn infer(inputs: &[&Spec], counters: usize) -> Result<Vec<Spec>> {
     let [weight, state @ .., gradient, rate] = inputs else { unreachable!("the arity is at least 3") };
     let (moments, counters) = state.split_at(state.len() - counters);
     let moment = weight.with_dtype(weight.dtype().widened());
-    same_float(&[weight])?;
+    same_differentiable(&[weight])?;
     ensure!(gradient == weight, "the weight is {weight}, but its gradient is {gradient}");
     ensure!(moments.iter().all(|&spec| *spec == moment), "the state must be {moment}");
     ensure!(counters.iter().all(|&spec| *spec == Spec::scalar(DType::I64)), "the step count must be i64[]");
@@ -140,19 +141,18 @@ fn update<T: Real + Element, const N: usize>(
     call: &Call,
     formula: impl Fn([T; N], T) -> [T; N] + Copy + Sync,
 ) -> Result<Vec<Tensor>> {
-    let gradient = call.input(call.inputs.len() - 2).in_dtype(T::DTYPE)?;
+    let gradient = call.input(call.inputs.len() - 2).in_dtype(call.input(0).dtype().widened())?;
     let gradient = gradient.row_major()?;
     let mut values = Vec::with_capacity(N);
     for index in 0..N {
         ensure!((0..index).all(|other| call.input(other).id() != call.input(index).id()), "a variable is given twice");
         values.push(VariableCell::of(call.input(index))?.lock_writable()?);
     }
-    let mut widened = (values[0].dtype() != T::DTYPE).then(|| values[0].converted(T::DTYPE)).transpose()?;
+    let mut widened = values[0].dtype().is_half().then(|| values[0].converted(T::DTYPE)).transpose()?;
     let weight_count = usize::from(widened.is_some());
     let mut tensors = widened.iter_mut().chain(values.iter_mut().skip(weight_count).map(|value| &mut **value));
-    let arrays: [_; N] =
-        std::array::from_fn(|_| SharedMut::new(tensors.next().expect("there are N").values_mut::<T>()));
-    let gradient = gradient.values::<T>();
+    let arrays: [_; N] = std::array::from_fn(|_| SharedMut::new(tensors.next().expect("there are N").reals_mut::<T>()));
+    let gradient = gradient.reals::<T>();
     parallel_ranges(gradient.len(), GRAIN, &|range| {
         // SAFETY: the ranges are disjoint.
         let mut parts = arrays.each_ref().map(|array| unsafe { array.slice(range.clone()) });
@@ -190,8 +190,9 @@ impl<'a> Update<'a> {
         for (index, handle) in handles.iter().enumerate() {
             ensure!(handles[..index].iter().all(|other| other.id() != handle.id()), "a variable is given twice");
         }
-        let values: Vec<_> = handles.iter().map(|handle| read_through(handle).widened()).collect();
-        let gradient = if decay == 0.0 { gradient.widened() } else { gradient.widened() + &values[0] * decay };
+        let values: Vec<_> = handles.iter().map(|handle| read_through(handle).widened().as_reals()).collect();
+        let gradient = gradient.widened().as_reals();
+        let gradient = if decay == 0.0 { gradient } else { gradient + &values[0] * decay };
         Ok(Self { handles, values, gradient, rate })
     }
 
@@ -222,7 +223,7 @@ impl<'a> Update<'a> {
     fn finish(mut self, step: Tensor) -> Result<Vec<Tensor>> {
         self.values[0] -= step;
         for (handle, value) in self.handles.iter().zip(self.values) {
-            assign_through(handle, value.into_dtype(handle.dtype()))?;
+            assign_through(handle, value.reals_into(handle.dtype()))?;
         }
         Ok(vec![])
     }

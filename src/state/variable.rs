@@ -105,7 +105,7 @@ impl Variable {
     /// A variable that starts at `value`. It is trainable if it holds floats.
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
-        Self::of_kind(if value.dtype().is_float() { Kind::Parameter } else { Kind::Buffer }, value)
+        Self::of_kind(if value.dtype().is_differentiable() { Kind::Parameter } else { Kind::Buffer }, value)
     }
 
     /// A variable that is state and not a parameter, such as a running statistic. It is not trainable, and thawing a
@@ -188,7 +188,7 @@ impl Variable {
     /// If a variable that does not hold floats is made trainable.
     #[track_caller]
     pub fn set_trainable(&self, trainable: bool) {
-        assert!(!trainable || self.dtype().is_float(), "a variable of {} cannot be trainable", self.dtype());
+        assert!(!trainable || self.dtype().is_differentiable(), "a variable of {} cannot be trainable", self.dtype());
         self.cell().trainable.store(trainable, Relaxed);
     }
 

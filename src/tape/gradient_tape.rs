@@ -124,7 +124,7 @@ impl GradientTape {
     #[track_caller]
     pub fn watch(&self, sources: impl Sources) {
         for Source { tensor, .. } in Source::list(&sources) {
-            assert!(tensor.dtype().is_float(), "cannot watch {}: only floats have gradients", tensor.spec());
+            assert!(tensor.dtype().is_differentiable(), "cannot watch {}: only floats have gradients", tensor.spec());
             self.history().borrow_mut().watch(&tensor, Location::caller());
             Scope::note_watched(&tensor);
         }
@@ -228,6 +228,11 @@ impl GradientTape {
         let mut history = self.history().borrow_mut();
         let (mut target_slots, mut seeds) = (Vec::new(), Vec::new());
         for (index, &(target, seed)) in targets.iter().enumerate() {
+            ensure!(
+                seed.is_some() || target.dtype().is_real(),
+                "target {index} is {}, but a loss must be real: take `real` or `abs`, or give it a seed",
+                target.spec()
+            );
             let seed = seed.cloned().unwrap_or_else(|| Tensor::repeated(1.0, target.spec()));
             ensure!(
                 seed.spec() == target.spec(),

@@ -217,7 +217,7 @@ fn variables<'a>(inputs: &'a [Input]) -> impl Iterator<Item = &'a Tensor> {
 }
 
 fn non_finite(tensor: &Tensor) -> Option<NonFinite> {
-    NonFinite::find(&tensor.dtype().is_float().then(|| values(tensor))??).ok()?
+    NonFinite::find(&tensor.dtype().is_differentiable().then(|| values(tensor))??).ok()?
 }
 
 fn health(found: &NonFinite) -> Health {

@@ -4,14 +4,14 @@ use std::borrow::Cow;
 use std::cell::Cell;
 use std::sync::Arc;
 
-use ndarray::{Array, ArrayD, ArrayView, ArrayViewD, Axis, Dimension, IxDyn, ShapeBuilder};
+use ndarray::{Array, ArrayBase, ArrayD, ArrayRef, ArrayView, ArrayViewD, Axis, Data, Dimension, IxDyn, ShapeBuilder};
 
 use super::buffer::{Address, Buffer, Release};
 use super::layout::{self, Strides};
 use super::memory::out_of_memory;
 use super::node::Storage;
-use super::{DType, Element, Spec, Tensor};
-use crate::error::{OrPanic, Result, ensure};
+use super::{AnyElement, DType, Spec, Tensor};
+use crate::error::{Error, OrPanic, Result, ensure};
 
 thread_local! {
     static READS: Cell<u64> = const { Cell::new(0) };
@@ -32,12 +32,12 @@ pub trait Nested: Flatten {}
 impl<T: Flatten> Nested for T {}
 
 pub trait Flatten: Sized {
-    type Element: Element;
+    type Element: AnyElement;
     fn push_shape(shape: &mut Vec<usize>);
     fn flatten(items: &[Self]) -> &[Self::Element];
 }
 
-impl<T: Element> Flatten for T {
+impl<T: AnyElement> Flatten for T {
     type Element = T;
 
     fn push_shape(_: &mut Vec<usize>) {}
@@ -72,15 +72,15 @@ impl Tensor {
     ///
     /// # Errors
     /// If the shape has another number of elements.
-    pub fn from_vec<T: Element>(values: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let spec = Spec::new(shape, T::DTYPE);
+    pub fn from_vec<T: AnyElement>(values: Vec<T>, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let spec = Spec::new(shape, T::TYPE);
         spec.byte_size()?;
         ensure!(values.len() == spec.numel(), "{spec} needs {} values, but there are {}", spec.numel(), values.len());
         let strides = layout::row_major(spec.shape());
         Ok(Self::adopt(values, 0, spec, strides))
     }
 
-    fn adopt<T: Element>(mut values: Vec<T>, offset: usize, spec: Spec, strides: Strides) -> Self {
+    fn adopt<T: AnyElement>(mut values: Vec<T>, offset: usize, spec: Spec, strides: Strides) -> Self {
         let start = Address(values.as_mut_ptr().wrapping_add(offset).cast());
         let buffer = Buffer::Adopted { _values: Box::new(values) };
         Self::from_parts(spec, strides, Storage::Memory(Arc::new(buffer), start))
@@ -139,7 +139,10 @@ impl Tensor {
             let nowhere = Address(std::ptr::dangling_mut::<u64>().cast());
             return Ok(Self::from_parts(spec, layout::row_major(shape), Storage::Memory(buffer, nowhere)));
         }
-        ensure!(!start.is_null() && start.addr().is_multiple_of(dtype.size()), "{start:?} is no address for {dtype}");
+        ensure!(
+            !start.is_null() && start.addr().is_multiple_of(dtype.part().size()),
+            "{start:?} is no address for {dtype}"
+        );
         Ok(Self::from_parts(spec, Strides::from_slice(strides), Storage::Memory(buffer, Address(start.cast_mut()))))
     }
 
@@ -153,8 +156,8 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn fetched_as<T: Element>(&self) -> Result<Cow<'_, Self>> {
-        let (spec, wanted) = (self.spec(), T::DTYPE);
+    fn fetched_as<T: AnyElement>(&self) -> Result<Cow<'_, Self>> {
+        let (spec, wanted) = (self.spec(), T::TYPE);
         ensure!(spec.dtype() == wanted, "cannot read {spec} as {wanted}: ask for {}, or `cast` first", spec.dtype());
         count_read();
         self.fetched()
@@ -165,13 +168,13 @@ impl Tensor {
     /// # Panics
     /// If it has any other number, or `T` is not its dtype.
     #[track_caller]
-    pub fn item<T: Element>(&self) -> T {
+    pub fn item<T: AnyElement>(&self) -> T {
         self.try_item().or_panic()
     }
 
     /// [`item`](Self::item), with an error in place of the panic.
     #[track_caller]
-    pub fn try_item<T: Element>(&self) -> Result<T> {
+    pub fn try_item<T: AnyElement>(&self) -> Result<T> {
         ensure!(self.numel() == 1, "`item` needs one element, but the tensor is {}", self.spec());
         Ok(self.fetched_as::<T>()?.values()[0])
     }
@@ -181,34 +184,39 @@ impl Tensor {
     /// # Panics
     /// If `T` is not the tensor's dtype.
     #[track_caller]
-    pub fn to_vec<T: Element>(&self) -> Vec<T> {
-        let tensor = self.fetched_as::<T>().or_panic();
+    pub fn to_vec<T: AnyElement>(&self) -> Vec<T> {
+        self.copied_values().or_panic()
+    }
+
+    #[track_caller]
+    fn copied_values<T: AnyElement>(&self) -> Result<Vec<T>> {
+        let tensor = self.fetched_as::<T>()?;
         let mut values = Vec::new();
         let room = values.try_reserve_exact(self.numel());
-        room.map_err(|_| out_of_memory(self.spec(), self.numel() * size_of::<T>())).or_panic();
-        values.extend_from_slice(tensor.row_major().or_panic().values());
-        values
+        room.map_err(|_| out_of_memory(self.spec(), self.numel() * size_of::<T>()))?;
+        values.extend_from_slice(tensor.row_major()?.values());
+        Ok(values)
     }
 
     /// The elements with no copy, if the tensor is contiguous, in main memory, and of dtype `T`.
-    pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
+    pub fn as_slice<T: AnyElement>(&self) -> Option<&[T]> {
         count_read();
-        (self.dtype() == T::DTYPE && !self.is_opaque() && self.is_contiguous()).then(|| self.values())
+        (self.dtype() == T::TYPE && !self.is_opaque() && self.is_contiguous()).then(|| self.values())
     }
 
-    /// A copy as an ndarray.
+    /// A copy as an ndarray. For one of a fixed rank, use `Array2::try_from(&x)` or the like.
     ///
     /// # Panics
     /// If `T` is not the tensor's dtype.
     #[track_caller]
-    pub fn to_array<T: Element>(&self) -> ArrayD<T> {
+    pub fn to_array<T: AnyElement>(&self) -> ArrayD<T> {
         ArrayD::from_shape_vec(self.shape(), self.to_vec()).expect("a tensor's shape fits its elements")
     }
 
     /// An ndarray view with no copy, if the tensor is in main memory and of dtype `T`.
-    pub fn as_array<T: Element>(&self) -> Option<ArrayViewD<'_, T>> {
+    pub fn as_array<T: AnyElement>(&self) -> Option<ArrayViewD<'_, T>> {
         count_read();
-        if self.dtype() != T::DTYPE || self.is_opaque() {
+        if self.dtype() != T::TYPE || self.is_opaque() {
             return None;
         }
         if self.numel() == 0 {
@@ -227,24 +235,99 @@ impl Tensor {
 }
 
 /// Takes over the array's memory, whatever its layout.
-impl<T: Element, D: Dimension> From<Array<T, D>> for Tensor {
+impl<T: AnyElement, D: Dimension> From<Array<T, D>> for Tensor {
     fn from(array: Array<T, D>) -> Self {
-        let (spec, strides) = (Spec::new(array.shape(), T::DTYPE), Strides::from_slice(array.strides()));
+        let (spec, strides) = (Spec::new(array.shape(), T::TYPE), Strides::from_slice(array.strides()));
         let (values, offset) = array.into_raw_vec_and_offset();
         Self::adopt(values, offset.unwrap_or(0), spec, strides)
     }
 }
 
 /// Copies the view.
-impl<T: Element, D: Dimension> From<ArrayView<'_, T, D>> for Tensor {
+impl<T: AnyElement, D: Dimension> From<ArrayView<'_, T, D>> for Tensor {
     fn from(view: ArrayView<'_, T, D>) -> Self {
         view.to_owned().into()
     }
 }
 
 /// A tensor with one axis, which takes over the vector.
-impl<T: Element> From<Vec<T>> for Tensor {
+impl<T: AnyElement> From<Vec<T>> for Tensor {
     fn from(values: Vec<T>) -> Self {
         Array::from_vec(values).into()
+    }
+}
+
+/// Copies the array.
+impl<T: AnyElement, S: Data<Elem = T>, D: Dimension> From<&ArrayBase<S, D>> for Tensor {
+    fn from(array: &ArrayBase<S, D>) -> Self {
+        array.view().into()
+    }
+}
+
+/// Copies the array.
+impl<T: AnyElement, D: Dimension> From<&ArrayRef<T, D>> for Tensor {
+    fn from(array: &ArrayRef<T, D>) -> Self {
+        array.view().into()
+    }
+}
+
+/// A copy with one axis.
+impl<T: AnyElement> From<&[T]> for Tensor {
+    fn from(values: &[T]) -> Self {
+        Self::build(&[values.len()], |out| out.copy_from_slice(values)).or_panic()
+    }
+}
+
+/// A copy with one axis.
+impl<T: AnyElement, const N: usize> From<&[T; N]> for Tensor {
+    fn from(values: &[T; N]) -> Self {
+        values.as_slice().into()
+    }
+}
+
+/// A copy with one axis.
+impl<T: AnyElement> From<&Vec<T>> for Tensor {
+    fn from(values: &Vec<T>) -> Self {
+        values.as_slice().into()
+    }
+}
+
+/// A tensor with one axis. To join tensors, use [`stack`](Tensor::stack).
+impl<T: AnyElement> FromIterator<T> for Tensor {
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        Vec::from_iter(values).into()
+    }
+}
+
+/// A copy. It is an error if the tensor has another dtype or rank.
+///
+/// ```
+/// use gradtape::{Tensor, ndarray::Array2};
+///
+/// let squares: Tensor = (0..6).map(|n| f64::from(n * n)).collect();
+/// let table = Array2::<f64>::try_from(squares.reshape([2, 3]))?;
+/// assert_eq!(table[[1, 2]], 25.0);
+/// assert_eq!(Tensor::from(&table).sum(0), Tensor::from(&[9.0, 17.0, 29.0]));
+/// # Ok::<(), gradtape::Error>(())
+/// ```
+impl<T: AnyElement, D: Dimension> TryFrom<&Tensor> for Array<T, D> {
+    type Error = Error;
+
+    #[track_caller]
+    fn try_from(tensor: &Tensor) -> Result<Self> {
+        let rank = D::NDIM.unwrap_or(tensor.rank());
+        ensure!(rank == tensor.rank(), "cannot read {} as an array of rank {rank}", tensor.spec());
+        let array = ArrayD::from_shape_vec(tensor.shape(), tensor.copied_values()?);
+        Ok(array.and_then(ArrayD::into_dimensionality).expect("the shape fits the elements and the rank"))
+    }
+}
+
+/// The same as from a reference.
+impl<T: AnyElement, D: Dimension> TryFrom<Tensor> for Array<T, D> {
+    type Error = Error;
+
+    #[track_caller]
+    fn try_from(tensor: Tensor) -> Result<Self> {
+        Self::try_from(&tensor)
     }
 }

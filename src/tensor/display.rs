@@ -59,9 +59,11 @@ fn cells(tensor: &Tensor, axes: &[Vec<Option<usize>>], precision: Option<usize>)
         offsets.iter().flat_map(|base| indices.iter().flatten().map(move |&i| base + i as isize * stride)).collect()
     });
     let elements = offsets.into_iter().map(|offset| tensor.view(&[], Default::default(), offset));
-    if tensor.dtype().is_float() {
-        let values: Vec<f64> = elements.map(|element| element.to_f64s()[0]).collect();
-        float_cells(&values, precision, if tensor.dtype() == DType::F64 { 8 } else { 4 })
+    if tensor.dtype().is_differentiable() {
+        let values: Vec<f64> = elements.flat_map(|element| element.to_f64s()).collect();
+        let cells = float_cells(&values, precision, if tensor.dtype().part() == DType::F64 { 8 } else { 4 });
+        let joined = |z: &[String]| format!("{}{}{}i", z[0], if z[1].starts_with('-') { "" } else { "+" }, z[1]);
+        if tensor.dtype().is_complex() { cells.chunks(2).map(joined).collect() } else { cells }
     } else {
         elements.map(|element| with_element!(tensor.dtype(), T => format!("{:?}", element.item::<T>()))).collect()
     }

@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use num_complex::Complex;
 use smallvec::smallvec;
 
 use super::buffer::{Address, Buffer};
 use super::layout::{self, Strides};
 use super::node::Storage;
-use super::{Convert, DType, Element, Spec, Tensor, with_element};
-use crate::error::{Result, error};
+use super::{AnyElement, Convert, DType, Element, Spec, Tensor, with_element};
+use crate::error::{OrPanic, Result, error};
 use crate::kernels::contraction::{self, Source};
 use crate::kernels::loops::{self, Loop};
 use crate::kernels::pool::Block;
@@ -18,17 +19,31 @@ use crate::kernels::threads::SharedMut;
 use crate::kernels::tiles::{self, Strided};
 
 impl Tensor {
-    /// A scalar whose element is the first bytes of `bits`.
+    /// A real scalar whose element is the first bytes of `bits`.
     #[inline(always)]
     pub(crate) fn from_bits(bits: u64, dtype: DType) -> Self {
+        debug_assert!(dtype.is_real());
         Self::in_new_node(|| (Spec::scalar(dtype), Strides::new_const(), Storage::Inline(bits)))
     }
 
     /// `value`, converted to `dtype`, as a scalar.
     pub(crate) fn scalar(value: impl Element, dtype: DType) -> Self {
+        if dtype.is_complex() {
+            return Self::complex_scalar(value.convert(), dtype);
+        }
         let mut bytes = [0; 8];
         with_element!(dtype, T => bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value.convert::<T>())));
         Self::from_bits(u64::from_ne_bytes(bytes), dtype)
+    }
+
+    /// The same for a complex dtype, whose elements are never kept inline.
+    #[inline(never)]
+    pub(crate) fn complex_scalar(value: Complex<f64>, dtype: DType) -> Self {
+        match dtype {
+            DType::C64 => Self::build::<Complex<f32>>(&[], |out| out[0] = value.convert()),
+            _ => Self::build(&[], |out| out[0] = value),
+        }
+        .or_panic()
     }
 
     /// `value` in every place, as a view that takes no memory.
@@ -53,7 +68,7 @@ impl Tensor {
     /// The same, with the axes in memory in this order, outermost first.
     pub(crate) fn allocate_in_order(spec: &Spec, order: impl DoubleEndedIterator<Item = usize>) -> Result<Self> {
         let bytes = spec.byte_size()?;
-        let storage = if bytes <= spec.dtype().size() {
+        let storage = if bytes <= spec.dtype().part().size() {
             Storage::Inline(0)
         } else {
             let block = Block::new(bytes).ok_or_else(|| out_of_memory(spec, bytes))?;
@@ -68,8 +83,8 @@ impl Tensor {
     }
 
     /// A contiguous tensor, all of whose elements `fill` writes.
-    pub(crate) fn build<T: Element>(shape: &[usize], fill: impl FnOnce(&mut [T])) -> Result<Self> {
-        let mut tensor = Self::allocate(&Spec::new(shape, T::DTYPE))?;
+    pub(crate) fn build<T: AnyElement>(shape: &[usize], fill: impl FnOnce(&mut [T])) -> Result<Self> {
+        let mut tensor = Self::allocate(&Spec::new(shape, T::TYPE))?;
         fill(tensor.values_mut());
         Ok(tensor)
     }
@@ -144,17 +159,31 @@ impl Tensor {
     }
 
     /// The elements of a dense tensor, in memory order.
-    pub(crate) fn values<T: Element>(&self) -> &[T] {
-        assert!(self.dtype() == T::DTYPE && self.is_dense(), "expected a dense {} tensor", T::DTYPE);
+    pub(crate) fn values<T: AnyElement>(&self) -> &[T] {
+        assert!(self.dtype() == T::TYPE && self.is_dense(), "expected a dense {} tensor", T::TYPE);
         // SAFETY: a dense tensor's elements are consecutive and aligned, and live as long as it does.
         unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.numel()) }
     }
 
     /// The elements of a writable tensor, in memory order.
-    pub(crate) fn values_mut<T: Element>(&mut self) -> &mut [T] {
-        assert_eq!(self.dtype(), T::DTYPE);
+    pub(crate) fn values_mut<T: AnyElement>(&mut self) -> &mut [T] {
+        assert_eq!(self.dtype(), T::TYPE);
         // SAFETY: as in `values`, and `as_mut_ptr` checks that nothing else sees them.
         unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.numel()) }
+    }
+
+    /// [`values`](Self::values), in which a complex element is its two parts.
+    pub(crate) fn reals<T: Element>(&self) -> &[T] {
+        assert!(self.dtype().part() == T::DTYPE && self.is_dense(), "expected a dense tensor of {}s", T::DTYPE);
+        // SAFETY: as in `values`, and a `Complex` is laid out as an array of its parts.
+        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.spec().real_count()) }
+    }
+
+    /// The same for a writable tensor.
+    pub(crate) fn reals_mut<T: Element>(&mut self) -> &mut [T] {
+        assert_eq!(self.dtype().part(), T::DTYPE);
+        // SAFETY: as in `values_mut` and `reals`.
+        unsafe { std::slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.spec().real_count()) }
     }
 
     /// The same for a kernel that rounds its results to half floats itself.
@@ -200,7 +229,7 @@ impl Tensor {
     /// The bytes of a contiguous tensor.
     pub(crate) fn as_bytes(&self) -> &[u8] {
         assert!(self.is_contiguous(), "expected a contiguous tensor");
-        with_element!(self.dtype(), T => bytemuck::cast_slice(self.values::<T>()))
+        with_element!(self.dtype(), any T => bytemuck::cast_slice(self.values::<T>()))
     }
 
     /// The tensor if it is contiguous, or else a contiguous copy.
@@ -215,6 +244,7 @@ impl Tensor {
 
     /// A contiguous, writable copy in another dtype.
     pub(crate) fn converted(&self, dtype: DType) -> Result<Self> {
+        self.dtype().check_conversion(dtype)?;
         let mut copy = Self::allocate(&self.spec().with_dtype(dtype))?;
         copy.copy_from(self);
         Ok(copy)
@@ -276,9 +306,16 @@ impl Tensor {
             Some(1) => loops::copy::<1>(),
             Some(2) => loops::copy::<2>(),
             Some(4) => loops::copy::<4>(),
-            Some(_) => loops::copy::<8>(),
+            Some(8) => loops::copy::<8>(),
+            Some(_) => loops::copy::<16>(),
+            None if (from, to) == (DType::C64, DType::C128) => {
+                loops::scalar_loop!(|z: Complex<f32>| -> Complex<f64> { z.convert() })
+            }
+            None if (from, to) == (DType::C128, DType::C64) => {
+                loops::scalar_loop!(|z: Complex<f64>| -> Complex<f32> { z.convert() })
+            }
             None => {
-                with_element!(from, A => with_element!(to, B => loops::scalar_loop!(|x: A| -> B { x.convert() })))
+                with_element!(from, A => with_element!(to, any B => loops::scalar_loop!(|x: A| -> B { x.convert() })))
             }
         }
     }

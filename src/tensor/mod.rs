@@ -16,8 +16,8 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use convert::Nested;
 pub(crate) use convert::read_count;
+pub use dtype::{AnyElement, DType, Element};
 pub(crate) use dtype::{Convert, NumberKind, with_element};
-pub use dtype::{DType, Element};
 use layout::Strides;
 use node::Storage;
 pub(crate) use node::{Handle, Header, Identity, as_another_thread, thread_number};

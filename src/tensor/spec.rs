@@ -52,6 +52,11 @@ impl Spec {
         self.shape.iter().product()
     }
 
+    /// The number of real numbers, of which a complex element has two.
+    pub(crate) fn real_count(&self) -> usize {
+        self.numel() * self.dtype.part_count()
+    }
+
     /// The same dtype with another shape.
     pub fn with_shape(&self, shape: impl AsRef<[usize]>) -> Self {
         Self::new(shape, self.dtype)

@@ -39,8 +39,8 @@ pub(super) fn is_frozen(variable: &Variable) -> bool {
 }
 
 fn checksum(variable: &Variable) -> u32 {
-    no_grad(|| match variable.dtype() {
-        DType::F64 => crc32c::crc32c(bytemuck::cast_slice(&variable.read().to_vec::<f64>())),
-        _ => crc32c::crc32c(bytemuck::cast_slice(&variable.read().cast(DType::F32).to_vec::<f32>())),
+    no_grad(|| match variable.dtype().part() {
+        DType::F64 => crc32c::crc32c(bytemuck::cast_slice(&variable.read().as_reals().to_vec::<f64>())),
+        _ => crc32c::crc32c(bytemuck::cast_slice(&variable.read().as_reals().cast(DType::F32).to_vec::<f32>())),
     })
 }

@@ -41,14 +41,16 @@ fn finds_fault(checked: Result<()>) -> Result<bool> {
 }
 
 fn check_finite(name: &str, variable: &Variable) -> Result<()> {
-    if !variable.dtype().is_float() {
+    if !variable.dtype().is_differentiable() {
         return Ok(());
     }
     no_grad(|| variable.read().check_numerics(name)).map(drop).map_err(without_own_line)
 }
 
 fn check_no_nan(name: &str, variable: &Variable) -> Result<()> {
-    no_grad(|| variable.read().check_range(f64::NEG_INFINITY, f64::INFINITY, name)).map(drop).map_err(without_own_line)
+    no_grad(|| variable.read().as_reals().check_range(f64::NEG_INFINITY, f64::INFINITY, name))
+        .map(drop)
+        .map_err(without_own_line)
 }
 
 fn without_own_line(error: Error) -> Error {

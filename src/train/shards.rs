@@ -85,7 +85,7 @@ impl Replicas {
         });
         for bucket in buckets {
             let dtype = bucket[0].1.dtype();
-            let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
+            let wide = dtype.widened();
             let flat = weighted_sum(group, rounds, |round| {
                 let gradient = |variable| round.gradients.get(variable).cloned();
                 let parts = bucket.iter().map(|(_, v)| gradient(v).unwrap_or_else(|| v.read().zeros_like()));

@@ -67,8 +67,7 @@ impl Callback for TensorBoard {
         let mut total = 0.0;
         for (name, _, gradient) in report.gradients.iter() {
             // The norm of half floats can be too large for one.
-            let dtype = if gradient.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-            let norm: f64 = gradient.cast(dtype).norm(2.0, ..).cast(DType::F64).item();
+            let norm: f64 = gradient.widened().norm(2.0, ..).cast(DType::F64).item();
             self.log.scalar(&format!("gradient_norm/{name}"), norm, step)?;
             total = norm.hypot(total);
         }

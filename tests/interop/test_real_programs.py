@@ -76,13 +76,13 @@ def test_the_read_only_flag_travels_both_ways():
 
 @both_versions
 def test_the_lender_is_released_once_by_the_last_borrower(versioned):
-    array, unsupported = np.ones(3), np.ones(3, "complex64")
+    array, unsupported = np.ones(3), np.ones(3, "int16")
     idle = sys.getrefcount(array)
     last = torch.from_dlpack(bridge.from_dlpack(array, versioned))
     assert sys.getrefcount(array) == idle + 1
     del last
     assert sys.getrefcount(array) == idle
-    with pytest.raises(bridge.GradtapeError, match="Unimplemented.*complex64"):
+    with pytest.raises(bridge.GradtapeError, match="Unimplemented.*int16"):
         bridge.from_dlpack(unsupported, versioned)
     assert sys.getrefcount(unsupported) == idle
 

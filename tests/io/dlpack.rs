@@ -78,7 +78,7 @@ fn what_cannot_be_imported_is_an_error_and_is_still_deleted() {
     for major in [0, 1] {
         for (dl_tensor, code, reason) in [
             (DLTensor { device: DLDevice { device_type: 2, device_id: 0 }, ..plain() }, Code::Unimplemented, "CUDA"),
-            (of_type(5, 64, 1), Code::Unimplemented, "complex64"),
+            (of_type(5, 32, 1), Code::Unimplemented, "complex32"),
             (of_type(2, 32, 4), Code::Unimplemented, "4 lanes"),
             (of_type(200, 8, 1), Code::Unimplemented, "type 200"),
             (DLTensor { ndim: -1, ..plain() }, Code::InvalidArgument, "rank -1"),

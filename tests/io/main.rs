@@ -1,6 +1,7 @@
 //! File formats, file systems and DLPack. `.ci/interop` adds the tests that need the real programs.
 #![cfg(feature = "io")]
 
+mod complex;
 mod damage;
 mod dlpack;
 mod file_systems;

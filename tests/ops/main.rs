@@ -1,5 +1,6 @@
 //! Tensors, properties of every op, driven by one table, and what the table cannot show.
 
+mod complex;
 mod conventions;
 mod costs;
 mod decomposed;

@@ -20,7 +20,8 @@ const ROUNDING: f64 = 1e-10;
 
 /// Compares a function's first and second derivatives with central differences, and forward mode with both.
 ///
-/// Float inputs are cast to f64, and the function must compute in f64. Other inputs are passed as they are. Small
+/// Float inputs are cast to f64, and the function must compute in f64. Complex ones are cast to c128, and each of their
+/// parts is checked. Other inputs are passed as they are. Small
 /// Jacobians are checked entry by entry, and large ones by random projections, which are narrowed down to one element
 /// if they disagree. The step adapts to the function, so it can be checked at very large or very small values.
 ///
@@ -124,7 +125,7 @@ fn check_jacobian(subject: &Subject, forward: bool, rng: &Rng) -> Result<()> {
     seeds.push(random_weights(subject.finite_outputs(), rng));
     let gradients = subject.gradients(&seeds)?;
     for (nth, input) in subject.float_inputs().enumerate() {
-        for direction in projections(random_weights((0..subject.input(input).numel()).collect(), rng)) {
+        for direction in projections(random_weights((0..subject.input(input).spec().real_count()).collect(), rng)) {
             let mut differences = Differences::new(subject, input, direction);
             for (seed, gradient) in seeds.iter().zip(&gradients) {
                 if let Some(finding) = differences.disagreement(seed, &gradient[nth], TOLERANCE) {

@@ -1,8 +1,9 @@
-//! A function at a point. The elements of its float outputs are numbered consecutively.
+//! A function at a point. The real numbers in its float and complex outputs are numbered consecutively.
 
 use crate::error::{Result, ensure};
+use crate::ops::validate::unravel;
 use crate::tape::{ForwardAccumulator, GradientTape, OrZeros, Seeded};
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Spec, Tensor};
 
 /// A sparse vector: positions, each with its weight.
 pub(super) type Weights = Vec<(usize, f64)>;
@@ -12,15 +13,15 @@ type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 pub(super) struct Subject<'a> {
     function: Function<'a>,
     inputs: Vec<(String, Tensor)>,
-    /// The name and shape of each float output.
-    outputs: Vec<(String, Vec<usize>)>,
+    /// The name and spec of each float output.
+    outputs: Vec<(String, Spec)>,
     values: Vec<f64>,
 }
 
 impl<'a> Subject<'a> {
     pub(super) fn new(inputs: &[Tensor], function: Function<'a>) -> Result<Self> {
         // A cast gives each input an identity of its own, even if one tensor is passed twice.
-        let widened = |x: &Tensor| if x.dtype().is_float() { x.cast(DType::F64) } else { x.clone() };
+        let widened = |x: &Tensor| if x.dtype().is_differentiable() { x.cast(x.dtype().widest()) } else { x.clone() };
         let inputs = inputs.iter().enumerate().map(|(index, x)| (format!("input {index}"), widened(x))).collect();
         Self::named(inputs, function, &|index| format!("output {index}")).map_err(|error| error.context("gradcheck"))
     }
@@ -28,9 +29,10 @@ impl<'a> Subject<'a> {
     fn named(inputs: Vec<(String, Tensor)>, function: Function<'a>, name: &dyn Fn(usize) -> String) -> Result<Self> {
         let mut subject = Self { function, inputs, outputs: Vec::new(), values: Vec::new() };
         ensure!(subject.float_inputs().next().is_some(), "no input holds floats, so there is no derivative to check");
-        for (index, y) in function(&subject.point())?.iter().enumerate().filter(|(_, y)| y.dtype().is_float()) {
-            ensure!(y.dtype() == DType::F64, "{} is {}, but differences need f64", name(index), y.spec());
-            subject.outputs.push((name(index), y.shape().to_vec()));
+        for (index, y) in function(&subject.point())?.iter().enumerate().filter(|(_, y)| y.dtype().is_differentiable())
+        {
+            ensure!(y.dtype().part() == DType::F64, "{} is {}, but differences need f64", name(index), y.spec());
+            subject.outputs.push((name(index), y.spec().clone()));
             subject.values.extend(y.to_f64s());
         }
         ensure!(!subject.outputs.is_empty(), "no output holds floats, so there is no derivative to check");
@@ -51,7 +53,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn float_inputs(&self) -> impl Iterator<Item = usize> {
-        (0..self.inputs.len()).filter(|&index| self.input(index).dtype().is_float())
+        (0..self.inputs.len()).filter(|&index| self.input(index).dtype().is_differentiable())
     }
 
     /// The output elements that can be checked. An infinite one, such as a masked score, has no differences.
@@ -62,7 +64,7 @@ impl<'a> Subject<'a> {
     /// The outputs with other values for one input, unless the function refuses them.
     pub(super) fn values_with(&self, input: usize, values: Vec<f64>) -> Option<Vec<f64>> {
         let mut point = self.point();
-        point[input] = Tensor::from_vec(values, point[input].shape()).ok()?;
+        point[input] = Tensor::from_f64s(&values, point[input].spec()).ok()?;
         Some(flattened(&(self.function)(&point).ok()?)).filter(|values| values.len() == self.values.len())
     }
 
@@ -70,9 +72,9 @@ impl<'a> Subject<'a> {
     fn spread(&self, weights: &Weights) -> Result<Vec<Option<Tensor>>> {
         let mut values = vec![0.0; self.values.len()];
         weights.iter().for_each(|&(position, weight)| values[position] = weight);
-        let parts = self.outputs.iter().map(|(_, shape)| {
-            let part: Vec<f64> = values.drain(..shape.iter().product::<usize>()).collect();
-            part.iter().any(|&weight| weight != 0.0).then(|| Tensor::from_vec(part, shape)).transpose()
+        let parts = self.outputs.iter().map(|(_, spec)| {
+            let part: Vec<f64> = values.drain(..spec.real_count()).collect();
+            part.iter().any(|&weight| weight != 0.0).then(|| Tensor::from_f64s(&part, spec)).transpose()
         });
         parts.collect()
     }
@@ -96,9 +98,9 @@ impl<'a> Subject<'a> {
     /// The derivative of the outputs along a direction for one input, by forward mode.
     pub(super) fn tangents(&self, input: usize, direction: &Weights) -> Result<Vec<f64>> {
         let (forward, point) = (ForwardAccumulator::new(), self.point());
-        let mut tangent = vec![0.0; point[input].numel()];
+        let mut tangent = vec![0.0; point[input].spec().real_count()];
         direction.iter().for_each(|&(element, weight)| tangent[element] = weight);
-        forward.watch(&point[input], Tensor::from_vec(tangent, point[input].shape())?);
+        forward.watch(&point[input], Tensor::from_f64s(&tangent, point[input].spec())?);
         Ok(flattened(&forward.jvp(OrZeros(&floats(&(self.function)(&point)?)))?))
     }
 
@@ -112,8 +114,8 @@ impl<'a> Subject<'a> {
             let targets: Vec<_> = outputs.iter().zip(upstream).map(|(y, g)| Seeded(y, g)).collect();
             tape.gradient(targets, OrZeros(&sources))
         };
-        let upstream = self.outputs.iter().zip(self.spread(upstream)?).map(|((name, shape), g)| {
-            (format!("the upstream gradient of {name}"), g.unwrap_or_else(|| Tensor::zeros(shape, DType::F64)))
+        let upstream = self.outputs.iter().zip(self.spread(upstream)?).map(|((name, spec), g)| {
+            (format!("the upstream gradient of {name}"), g.unwrap_or_else(|| Tensor::zeros(spec.shape(), spec.dtype())))
         });
         let sources: Vec<_> = self.float_inputs().collect();
         let name = |index: usize| format!("the gradient of {}", self.inputs[sources[index]].0);
@@ -126,14 +128,14 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) fn name_input(&self, input: usize, element: usize) -> String {
-        element_name(&self.inputs[input].0, self.input(input).shape(), element)
+        element_name(&self.inputs[input].0, self.input(input).spec(), element)
     }
 
     pub(super) fn name_output(&self, mut position: usize) -> String {
-        for (name, shape) in &self.outputs {
-            match position.checked_sub(shape.iter().product()) {
+        for (name, spec) in &self.outputs {
+            match position.checked_sub(spec.real_count()) {
                 Some(later) => position = later,
-                None => return element_name(name, shape, position),
+                None => return element_name(name, spec, position),
             }
         }
         unreachable!("a position lies within the outputs")
@@ -141,14 +143,14 @@ impl<'a> Subject<'a> {
 }
 
 fn floats(tensors: &[Tensor]) -> Vec<Tensor> {
-    tensors.iter().filter(|tensor| tensor.dtype().is_float()).cloned().collect()
+    tensors.iter().filter(|tensor| tensor.dtype().is_differentiable()).cloned().collect()
 }
 
 fn flattened(outputs: &[Tensor]) -> Vec<f64> {
     floats(outputs).iter().flat_map(Tensor::to_f64s).collect()
 }
 
-fn element_name(name: &str, shape: &[usize], position: usize) -> String {
-    let along = |axis: usize| position / shape[axis + 1..].iter().product::<usize>() % shape[axis];
-    format!("{name} at {:?}", (0..shape.len()).map(along).collect::<Vec<_>>())
+fn element_name(name: &str, spec: &Spec, position: usize) -> String {
+    let part = if spec.dtype().is_real() { "" } else { ["the real part of ", "the imaginary part of "][position % 2] };
+    format!("{part}{name} at {:?}", unravel(position / spec.dtype().part_count(), spec.shape()))
 }

@@ -47,6 +47,9 @@ pub(crate) struct Facts {
     pub(crate) needs_no_kernel: bool,
     /// Whether the sizes of its outputs depend on the values of its inputs.
     pub(crate) has_data_dependent_shapes: bool,
+    pub(crate) on_complex: Option<Rewriting>,
+    /// An output of `on_complex` that is real.
+    pub(crate) real_output: Option<usize>,
 }
 
 impl Facts {
@@ -68,6 +71,8 @@ impl Facts {
         crossing: None,
         needs_no_kernel: false,
         has_data_dependent_shapes: false,
+        on_complex: None,
+        real_output: None,
     };
 }
 
@@ -121,10 +126,12 @@ impl View {
 pub(crate) enum Identity {
     /// Outputs that have the specs of the first inputs are those inputs.
     SameIfAlike,
-    /// With this value in one of two inputs, the output is the other.
+    /// With this value in one of two real inputs, the output is the other.
     Neutral { input: usize, value: f64 },
     /// Two calls in a row undo each other.
     Involution,
+    /// From the output of that op, it gives this input back.
+    TakesBack(&'static super::Op, usize),
     /// Two calls in a row are one, with the attributes that this gives from those of the first and the second.
     Composes(fn(&Attrs, &Attrs) -> Attrs),
     /// With attributes that pass this test, the output is the input.

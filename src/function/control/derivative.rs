@@ -34,7 +34,7 @@ fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     let arguments = Vec::from_iter(marked(arguments.iter().copied().cloned(), attrs.bools("inputs")));
     let (taken, made) = if attrs.bool("forward") { (arguments, results) } else { (results, arguments) };
     ensure!(taken.iter().eq(vectors.iter().copied()), "the inputs after the arguments must be {taken:?}");
-    ensure!(taken.iter().chain(&made).all(|spec| spec.dtype().is_float()), "only floats have derivatives");
+    ensure!(taken.iter().chain(&made).all(|spec| spec.dtype().is_differentiable()), "only floats have derivatives");
     Ok(made)
 }
 

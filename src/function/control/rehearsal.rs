@@ -74,7 +74,7 @@ impl Rehearsal<'_> {
         let tape = GradientTape::options().watch_variables(false).overriding(registry).start();
         let mut wanted = Vec::new();
         for (argument, mut demand) in arguments.iter().zip(demands) {
-            if argument.dtype().is_float() && !matches!(demand, Demand::Untracked) {
+            if argument.dtype().is_differentiable() && !matches!(demand, Demand::Untracked) {
                 tape.watch(argument);
             }
             wanted.push(demand.is_wanted().then(|| (argument.clone(), demand.take_total())));

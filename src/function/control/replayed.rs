@@ -38,7 +38,7 @@ pub(super) fn replay_of(
     let with_variables = Function::of_body(parameters.clone(), line, &mut |mut arguments| {
         let (before, mut inputs) = (arguments.split_off(2 + inputs.len()), arguments.split_off(2));
         for ((at, _), value) in variables.iter().zip(before) {
-            let start = if value.dtype().is_float() { vec![value.clone(), value] } else { vec![value] };
+            let start = if value.dtype().is_differentiable() { vec![value.clone(), value] } else { vec![value] };
             inputs[*at] = record(&NEW_VARIABLE, start, &Attrs::new(), line)?.remove(0);
         }
         again(arguments[0].clone(), arguments[1].clone(), inputs)

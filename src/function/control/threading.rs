@@ -82,7 +82,7 @@ impl Threads {
     }
 
     fn set(&mut self, handle: &Tensor, value: Tensor) {
-        let is_cut = self.gradients == Gradients::Kept && value.dtype().is_float();
+        let is_cut = self.gradients == Gradients::Kept && value.dtype().is_differentiable();
         let slot = self.slots.get_mut(&handle.id()).expect("it is threaded");
         slot.value = if is_cut { value.stop_gradient() } else { value };
     }

@@ -51,6 +51,9 @@ impl Fusion for Chains {
 /// A node's loop and its cost. That of a pointwise op on half floats is the one for f32.
 fn loop_of(graph: &Graph, node: &Node) -> Option<(Loop, usize)> {
     let dtype = graph.dtype(*node.inputs.last().filter(|_| node.op.runs_as_a_plain_kernel())?);
+    if dtype.size().max(graph.dtype(node.outputs().next()?).size()) > size_of::<u64>() {
+        return None;
+    }
     if let Some(element_loop) = node.op.facts.element_loop {
         return Some((element_loop(dtype, graph.dtype(node.output())), 1));
     }
@@ -100,7 +103,8 @@ impl Compiled {
     /// The program of a graph that holds nothing but elementwise ops on scalars.
     pub(in crate::function) fn of_scalars(graph: &Graph) -> Option<Self> {
         let is_plain = graph.constants().all(|(_, tensor)| !tensor.is_opaque());
-        (is_plain && graph.specs.iter().all(|spec| spec.rank() == 0)).then(|| Self::new(graph))?
+        (is_plain && graph.specs.iter().all(|spec| spec.rank() == 0 && spec.dtype().is_real()))
+            .then(|| Self::new(graph))?
     }
 }
 

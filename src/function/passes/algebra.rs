@@ -23,10 +23,13 @@ fn apply(graph: &Graph, node: &mut Node, identity: Identity, outputs: usize) -> 
         Identity::SameIfAlike => Some(node.inputs[..outputs].to_vec()),
         Identity::SameIf(holds) => holds(&node.attrs).then(|| vec![first]),
         Identity::Neutral { input, value } => {
-            let constant = graph.as_constant(node.inputs[input]).and_then(uniform)?;
+            let constant = graph.as_constant(node.inputs[input]).and_then(uniform).filter(|it| it.dtype().is_real())?;
             (constant.to_f64s()[0].to_bits() == value.to_bits()).then(|| vec![node.inputs[1 - input]])
         }
         Identity::Involution => Some(vec![call_before()?.inputs[0]]),
+        Identity::TakesBack(maker, input) => {
+            Some(vec![graph.producer(first).filter(|it| it.op == maker)?.inputs[input]])
+        }
         Identity::Composes(compose) => {
             let before = call_before()?;
             (node.inputs[0], node.attrs) = (before.inputs[0], compose(&before.attrs, &node.attrs));

@@ -89,12 +89,13 @@ impl Expansion<'_> {
     /// Adds a `node` of the graph `source` to `new`, on these inputs.
     fn add(&self, new: &mut Graph, source: &Graph, node: &Node, inputs: &[Value], depth: usize) -> Result<Vec<Value>> {
         let (primitive, specs) = (source.primitive(node), source.output_specs_of(node));
+        let on_complex = node.op.complex_formula(node.inputs.first().map(|&first| source.dtype(first)));
         let mut attrs = node.attrs.clone();
         if primitive == Some(Primitive::Identity) || changes_nothing(primitive.as_ref(), source, node) {
             return Ok(vec![inputs[0]]);
         } else if primitive.is_some() || (self.keep)(source, node) {
             attrs = self.with_decomposed_bodies(node, depth)?;
-        } else if let Some(decomposition) = node.op.decomposition() {
+        } else if let Some(decomposition) = on_complex.or(node.op.decomposition()) {
             ensure!(depth < DEEPEST, "the decomposition of {:?} never ends", node.op);
             let (steps, arguments) = traced(decomposition, source, node, inputs)
                 .map_err(|error| error.context(format_args!("the decomposition of {}", call_of(source, node))))?;

@@ -34,7 +34,7 @@ struct Walk {
     /// Nodes by their fingerprints.
     seen: HashMap<u64, usize>,
     /// The first of each scalar constant, by its bits.
-    scalars: HashMap<(DType, [u8; 8]), Value>,
+    scalars: HashMap<(DType, [u8; 16]), Value>,
     /// The value of each variable, if it has been read since anything was last changed.
     reads: HashMap<Value, Value>,
 }
@@ -71,7 +71,7 @@ impl Walk {
         }
         for input in &mut node.inputs {
             if let Some(scalar) = graph.as_constant(*input).filter(|it| it.rank() == 0 && !it.is_opaque()) {
-                let mut bits = [0; 8];
+                let mut bits = [0; 16];
                 bits[..scalar.dtype().size()].copy_from_slice(scalar.as_bytes());
                 *input = *self.scalars.entry((scalar.dtype(), bits)).or_insert(*input);
             }

@@ -139,7 +139,7 @@ fn is_even(graph: &Graph, node: &Node) -> bool {
     let connected = |parameters: Vec<bool>| {
         let outputs = |branch: &Graph| {
             let passes = |node: &Node, any| {
-                any && !node.hidden && !node.op.makes_constants() && branch.dtype(node.output()).is_float()
+                any && !node.hidden && !node.op.makes_constants() && branch.dtype(node.output()).is_differentiable()
             };
             let marks = branch.spread(&parameters, &|node, any| !node.outputs.is_empty() && passes(node, any));
             Vec::from_iter(branch.outputs.iter().map(|value| marks[value.index()]))
@@ -147,7 +147,7 @@ fn is_even(graph: &Graph, node: &Node) -> bool {
         let both = Vec::from_iter(node.bodies().map(|body| outputs(body.graph())));
         both[0] == both[1]
     };
-    let floats = Vec::from_iter(node.inputs[1..].iter().map(|&input| graph.dtype(input).is_float()));
+    let floats = Vec::from_iter(node.inputs[1..].iter().map(|&input| graph.dtype(input).is_differentiable()));
     let is_computed =
         |&at: &usize| graph.producer(node.inputs[1 + at]).is_some_and(|it| it.op.effect() != Effect::Reads);
     let mut computed = (0..floats.len()).filter(|&at| floats[at]).filter(is_computed);

@@ -63,7 +63,7 @@ pub(crate) fn for_each_unit(like: &Tensor, body: Body) -> Result<Vec<Tensor>> {
     let mut parts = vec![Vec::new(); graph.outputs.len()];
     for start in (0..count).step_by(chunk) {
         let size = chunk.min(count - start);
-        let units = with_element!(like.dtype(), T => Tensor::build::<T>(&[&[size], like.shape()].concat(), |units| {
+        let units = with_element!(like.dtype(), any T => Tensor::build::<T>(&[&[size], like.shape()].concat(), |units| {
             units.fill(T::default());
             units[start..].iter_mut().step_by(count + 1).for_each(|one| *one = T::from_integer(1));
         }));

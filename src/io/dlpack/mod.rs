@@ -126,6 +126,7 @@ fn data_type(dtype: DType) -> DLDataType {
         DType::U8 => 1,
         DType::F16 | DType::F32 | DType::F64 => 2,
         DType::BF16 => 4,
+        DType::C64 | DType::C128 => 5,
         DType::Bool => 6,
     };
     DLDataType { code, bits: 8 * dtype.size() as u8, lanes: 1 }

@@ -19,7 +19,7 @@ const MAX_TEXT_BYTES: u64 = 1 << 20;
 /// NumPy starts the data on a multiple of this.
 const ALIGNMENT: usize = 64;
 
-const DTYPES: [(&str, DType); 7] = [
+const DTYPES: [(&str, DType); 9] = [
     ("f4", DType::F32),
     ("f8", DType::F64),
     ("f2", DType::F16),
@@ -27,6 +27,8 @@ const DTYPES: [(&str, DType); 7] = [
     ("i8", DType::I64),
     ("u1", DType::U8),
     ("b1", DType::Bool),
+    ("c8", DType::C64),
+    ("c16", DType::C128),
 ];
 
 /// How the name of a dtype that NumPy itself lacks begins.
@@ -129,7 +131,7 @@ pub(in crate::io) fn parse_descr(descr: &str) -> Option<(StoredType, Endian)> {
     let name = match (kind, bits) {
         ("i", Some(bits @ (8 | 16))) => format!("int{bits}"),
         ("u", Some(bits @ (16 | 32 | 64))) => format!("uint{bits}"),
-        ("c", Some(bits @ (64 | 128 | 192 | 256))) => format!("complex{bits}"),
+        ("c", Some(bits @ (192 | 256))) => format!("complex{bits}"),
         ("f", Some(8)) => "float8".into(),
         ("f", Some(96 | 128)) => "longdouble".into(),
         ("U" | "S", _) => "string".into(),

@@ -16,7 +16,10 @@ const METADATA_KEY: &str = "__metadata__";
 /// metadata it would go stale: tools copy that over when they change the tensors.
 const CHECKSUM_KEY: &str = "gradtape_crc32c";
 
-const DTYPES: [(&str, DType); 8] = [
+/// Nor has it c128, which we store as F64 with a last axis of two parts, and mark with this field.
+const COMPLEX_KEY: &str = "gradtape_complex";
+
+const DTYPES: [(&str, DType); 10] = [
     ("F32", DType::F32),
     ("F64", DType::F64),
     ("F16", DType::F16),
@@ -25,6 +28,8 @@ const DTYPES: [(&str, DType); 8] = [
     ("I64", DType::I64),
     ("U8", DType::U8),
     ("BOOL", DType::Bool),
+    ("C64", DType::C64),
+    ("F64", DType::C128),
 ];
 
 fn dtype_name(dtype: DType) -> &'static str {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::{CHECKSUM_KEY, DTYPES, METADATA_KEY, checksum_seed};
+use super::{CHECKSUM_KEY, COMPLEX_KEY, DTYPES, METADATA_KEY, checksum_seed};
 use crate::io::bytes::{Endian, MAX_HEADER_BYTES, about_tensor, check_limit, check_size, read_tensor, verify_checksum};
 use crate::io::file::open_shard;
 use crate::io::fs::Source;
@@ -56,13 +56,18 @@ fn describe(source: &Arc<Source>, data_start: u64, name: &str, value: &Value) ->
     let bad = |key: &str| corrupt(format!("its {key:?} is missing or malformed"));
     let sizes = |key: &str| -> Option<Vec<u64>> { value[key].as_array()?.iter().map(Value::as_u64).collect() };
     let shape = sizes("shape").and_then(|sizes| sizes.into_iter().map(|size| size.try_into().ok()).collect());
-    let shape: Vec<usize> = shape.ok_or_else(|| bad("shape"))?;
+    let mut shape: Vec<usize> = shape.ok_or_else(|| bad("shape"))?;
     let [from, to] = match sizes("data_offsets").as_deref() {
         Some(&[from, to]) if from <= to => [from, to],
         _ => return Err(bad("data_offsets")),
     };
     let dtype = value["dtype"].as_str().ok_or_else(|| bad("dtype"))?;
     let dtype = DTYPES.iter().find(|row| row.0 == dtype).map(|row| row.1).ok_or_else(|| dtype.to_lowercase());
+    let dtype = match value.get(COMPLEX_KEY) {
+        None => dtype,
+        Some(Value::Bool(true)) if dtype == Ok(DType::F64) && shape.pop() == Some(2) => Ok(DType::C128),
+        Some(_) => return Err(bad(COMPLEX_KEY)),
+    };
     let checksum = |value: &Value| value.as_u64().and_then(|n| u32::try_from(n).ok()).ok_or_else(|| bad(CHECKSUM_KEY));
     let checksum = value.get(CHECKSUM_KEY).map(checksum).transpose()?;
 

@@ -10,17 +10,18 @@ use serde_json::{Map, Value, json};
 
 use super::names::{index_of, is_shard_name, shard_name};
 use super::read::shard_names;
-use super::{CHECKSUM_KEY, METADATA_KEY, checksum_seed, dtype_name};
+use super::{CHECKSUM_KEY, COMPLEX_KEY, METADATA_KEY, checksum_seed, dtype_name};
 use crate::error::error;
 use crate::io::Metadata;
 use crate::io::bytes::{MAX_HEADER_BYTES, byte_count, collect_named, write_tensor};
 use crate::io::fs::{Location, Source, Staged};
-use crate::{Code, Error, Result, Tensor};
+use crate::{Code, DType, Error, Result, Tensor};
 
 /// Writes named tensors and text to a safetensors file, [atomically](crate::io::fs::write_atomic).
 ///
 /// The same tensors and metadata give the same bytes. Each tensor gets a checksum, which other readers ignore.
-/// Shards that were written for the same path are replaced too.
+/// Shards that were written for the same path are replaced too. The format has no c128, so other readers see such a
+/// tensor as f64 with a last axis of its two parts.
 ///
 /// ```
 /// use gradtape::Tensor;
@@ -133,12 +134,15 @@ fn write_file(out: &mut dyn Write, tensors: &[(String, Tensor)], metadata: &Meta
         let mut checksum = Crc32cWriter::new_with_seed(io::sink(), checksum_seed(tensor.shape(), tensor.dtype()));
         write_tensor(&mut checksum, tensor)?;
         let end = offset + byte_count(tensor);
-        let description = json!({
+        let mut description = json!({
             "dtype": dtype_name(tensor.dtype()),
             "shape": tensor.shape(),
             "data_offsets": [offset, end],
             CHECKSUM_KEY: checksum.crc32c(),
         });
+        if tensor.dtype() == DType::C128 {
+            (description["shape"], description[COMPLEX_KEY]) = (json!([tensor.shape(), &[2]].concat()), json!(true));
+        }
         header.insert(name.clone(), description);
         offset = end;
     }

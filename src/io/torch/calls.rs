@@ -10,7 +10,7 @@ use crate::io::widen::{Integer, carrier};
 use crate::{DType, Error, Result};
 
 /// PyTorch's dtypes that we have: the name, and the start of the name of its class of storage.
-const DTYPES: [(&str, &str, DType); 8] = [
+const DTYPES: [(&str, &str, DType); 10] = [
     ("float32", "Float", DType::F32),
     ("float64", "Double", DType::F64),
     ("float16", "Half", DType::F16),
@@ -19,18 +19,18 @@ const DTYPES: [(&str, &str, DType); 8] = [
     ("int64", "Long", DType::I64),
     ("uint8", "Byte", DType::U8),
     ("bool", "Bool", DType::Bool),
+    ("complex64", "ComplexFloat", DType::C64),
+    ("complex128", "ComplexDouble", DType::C128),
 ];
 
 /// The same for those that we lack, with their sizes. The newer ones have no class of storage.
-const LACKING: [(&str, Option<&str>, usize); 13] = [
+const LACKING: [(&str, Option<&str>, usize); 11] = [
     ("int8", Some("Char"), 1),
     ("int16", Some("Short"), 2),
     ("uint16", None, 2),
     ("uint32", None, 4),
     ("uint64", None, 8),
     ("complex32", None, 4),
-    ("complex64", Some("ComplexFloat"), 8),
-    ("complex128", Some("ComplexDouble"), 16),
     ("float8_e4m3fn", None, 1),
     ("float8_e4m3fnuz", None, 1),
     ("float8_e5m2", None, 1),
@@ -138,7 +138,10 @@ fn view(heap: &Heap, arguments: &[Id], element: Option<&Element>, flags: Option<
     let Value::Storage(storage) = &heap[storage] else { return Err(malformed("a storage")) };
     let element = element.unwrap_or(&storage.element).clone();
     if matches!(flags, Some(Value::Dict(flags)) if !flags.is_empty()) && carrier(&element.dtype).is_some() {
-        return Err(error!(Unimplemented, "a tensor's negation is pending: save `resolve_neg()` of it"));
+        return Err(error!(
+            Unimplemented,
+            "a tensor's negation or conjugation is pending: save `resolve_neg()` or `resolve_conj()` of it"
+        ));
     }
     let sizes = |id| heap.items(id)?.iter().map(|&size| heap.size(size)).collect::<Result<Vec<_>>>();
     let (offset, shape, strides) = (heap.size(offset)?, sizes(shape)?, sizes(strides)?);

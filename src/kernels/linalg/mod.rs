@@ -1,5 +1,6 @@
 //! Factorisations of one f64 matrix, with the checks and sign conventions that make them safe to build on.
 
+pub(crate) mod complex;
 mod elimination;
 mod matrix;
 mod reflections;

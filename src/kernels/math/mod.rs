@@ -4,6 +4,7 @@
 //! [`vectorized`](super::simd::vectorized) becomes vector code. They use no fused multiply-add, so every instruction
 //! set gives the same bits. `tests.rs` states the error of each.
 
+pub(crate) mod complex;
 mod elementary;
 mod gamma;
 mod gaussian;

@@ -1,5 +1,6 @@
 //! The factorisations.
 
+use super::complex;
 use super::matrices::{
     assert_each, asserted_finite, for_each_matrix, in_f64, matrices, matrix_op, several, square, tall,
 };
@@ -13,8 +14,13 @@ use crate::tensor::Tensor;
 
 /// The primitive of a checked op. Where that would fail, it gives NaNs.
 macro_rules! unchecked {
-    ($name:literal, $CHECKED:ident, $primitive:expr) => {
-        Op::new($name, 1..=1, |x, attrs| $CHECKED.infer(x, attrs), |call| or_nans(&$CHECKED, call))
+    ($name:literal, $CHECKED:ident, $primitive:expr $(, $of_complex:expr)?) => {
+        Op::new($name, 1..=1, |x, attrs| $CHECKED.infer(x, attrs), |call| {
+            $(if call.input(0).dtype().is_complex() {
+                return or_nans(complex::for_each_complex_matrix(call, &$of_complex), call);
+            })?
+            or_nans($CHECKED.run(&[call.input(0)], call.attrs), call)
+        })
             .with_axes(AxisMap::Leading(2))
             .with_primitive(|_, _| Some($primitive))
     };
@@ -22,21 +28,30 @@ macro_rules! unchecked {
 
 define_ops!(
     pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?])
-        .with_decomposition(|x, attrs| in_f64(&CHOLESKY, x, attrs, &[0.0; 3], &|x| decompose_cholesky(&x[0])));
+        .with_decomposition(|x, attrs| in_f64(&CHOLESKY, x, attrs, &[0.0; 3], &|x| decompose_cholesky(&x[0])))
+        .also_on_complex();
 
     pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?)
-        .with_decomposition(|x, attrs| in_f64(&EIGH, x, attrs, &[0.0; 3], &|x| decompose_eigh(&x[0])));
+        .with_decomposition(|x, attrs| in_f64(&EIGH, x, attrs, &[0.0; 3], &|x| decompose_eigh(&x[0])))
+        .also_on_complex()
+        .with_real_output(0);
 
     pub(crate) static EIGVALSH: Op = matrix_op!("Eigvalsh", square n => [[n]], |a, _| [linalg::eigvalsh(a)?])
-        .with_decomposition(|x, attrs| in_f64(&EIGVALSH, x, attrs, &[0.0; 3], &|x| decompose_eigvalsh(&x[0])));
+        .with_decomposition(|x, attrs| in_f64(&EIGVALSH, x, attrs, &[0.0; 3], &|x| decompose_eigvalsh(&x[0])))
+        .also_on_complex()
+        .with_real_output(0);
 
     pub(crate) static SVD: Op =
         matrix_op!("Svd", matrices [m, n] => [[m, m.min(n)], [m.min(n)], [m.min(n), n]], |a, _| linalg::svd(a)?)
-            .with_decomposition(|x, attrs| in_f64(&SVD, x, attrs, &[0.0; 3], &|x| decompose_svd(&x[0])));
+            .with_decomposition(|x, attrs| in_f64(&SVD, x, attrs, &[0.0; 3], &|x| decompose_svd(&x[0])))
+            .also_on_complex()
+            .with_real_output(1);
 
     pub(crate) static SVDVALS: Op =
         matrix_op!("Svdvals", matrices [m, n] => [[m.min(n)]], |a, _| [linalg::svdvals(a)?])
-            .with_decomposition(|x, attrs| in_f64(&SVDVALS, x, attrs, &[0.0; 3], &|x| decompose_svdvals(&x[0])));
+            .with_decomposition(|x, attrs| in_f64(&SVDVALS, x, attrs, &[0.0; 3], &|x| decompose_svdvals(&x[0])))
+            .also_on_complex()
+            .with_real_output(0);
 
     pub(crate) static QR: Op =
         matrix_op!("Qr", tall [m, n] => [[m, n], [n, n]], |a, attrs| linalg::qr(a, attrs.bool("full_rank"))?)
@@ -45,17 +60,22 @@ define_ops!(
 
     pub(crate) static CHOLESKY_UNCHECKED: Op =
         matrix_op!("CholeskyUnchecked", square n => [[n, n]], |a, _| [linalg::cholesky_or_nans(a)])
-            .with_primitive(is!(Cholesky));
+            .with_primitive(is!(Cholesky))
+            .on_complex(complex::cholesky);
 
-    pub(crate) static EIGH_UNCHECKED: Op = unchecked!("EighUnchecked", EIGH, Primitive::Eigh { vectors: true });
+    pub(crate) static EIGH_UNCHECKED: Op =
+        unchecked!("EighUnchecked", EIGH, Primitive::Eigh { vectors: true }, |a| linalg::complex::eigh(a, true));
 
     pub(crate) static EIGVALSH_UNCHECKED: Op =
-        unchecked!("EigvalshUnchecked", EIGVALSH, Primitive::Eigh { vectors: false });
+        unchecked!("EigvalshUnchecked", EIGVALSH, Primitive::Eigh { vectors: false }, |a| linalg::complex::eigh(
+            a, false
+        ));
 
-    pub(crate) static SVD_UNCHECKED: Op = unchecked!("SvdUnchecked", SVD, Primitive::Svd { vectors: true });
+    pub(crate) static SVD_UNCHECKED: Op =
+        unchecked!("SvdUnchecked", SVD, Primitive::Svd { vectors: true }, |a| linalg::complex::svd(a, true));
 
     pub(crate) static SVDVALS_UNCHECKED: Op =
-        unchecked!("SvdvalsUnchecked", SVDVALS, Primitive::Svd { vectors: false });
+        unchecked!("SvdvalsUnchecked", SVDVALS, Primitive::Svd { vectors: false }, |a| linalg::complex::svd(a, false));
 
     pub(crate) static QR_UNCHECKED: Op =
         unchecked!("QrUnchecked", QR, Primitive::Qr).with_attrs(&[("full_rank", AttrType::Bool)]);
@@ -120,16 +140,16 @@ impl Tensor {
     }
 }
 
-fn or_nans(checked: &'static Op, call: &mut Call) -> Result<Vec<Tensor>> {
+fn or_nans(checked: Result<Vec<Tensor>>, call: &Call) -> Result<Vec<Tensor>> {
     let nans = || call.outputs.iter().map(|spec| Tensor::repeated(f64::NAN, spec)).collect();
-    match checked.run(&[call.input(0)], call.attrs) {
+    match checked {
         Err(error) if error.code() == crate::Code::InvalidArgument => Ok(nans()),
         outputs => outputs,
     }
 }
 
 fn symmetric_part(a: &Tensor) -> Result<Tensor> {
-    asserted_finite(&(a * 0.5 + a.t() * 0.5))
+    asserted_finite(&(a * 0.5 + a.adjoint() * 0.5))
 }
 
 fn asserted_converged(values: Tensor) -> Result<Tensor> {
@@ -142,14 +162,15 @@ fn column_signs(vectors: &Tensor) -> Tensor {
     signs(&upwards.gather_in_range(&upwards.abs().argmax(-2).unsqueeze(-2), vectors.rank() - 2))
 }
 
+/// What makes each element positive.
 fn signs(x: &Tensor) -> Tensor {
-    x.lt(0.0).select(-1.0, 1.0)
+    if x.dtype().is_complex() { x.sign().conj() } else { x.lt(0.0).select(-1.0, 1.0) }
 }
 
 fn decompose_cholesky(a: &Tensor) -> Result<Vec<Tensor>> {
     let factor = run(&CHOLESKY_UNCHECKED, [symmetric_part(a)?.into()], attrs!());
     // A back end need not show which pivot it was.
-    let fails = factor.diagonal(0).gt(0.0).logical_not().max(Keep(-1));
+    let fails = factor.diagonal(0).real().gt(0.0).logical_not().max(Keep(-1));
     assert_each(&fails, &[], |_, _| "the matrix is not positive definite: a pivot is not positive".into())?;
     Ok(vec![factor])
 }
@@ -166,7 +187,7 @@ fn decompose_eigvalsh(a: &Tensor) -> Result<Vec<Tensor>> {
 fn decompose_svd(a: &Tensor) -> Result<Vec<Tensor>> {
     let [left, values, right] = several(&SVD_UNCHECKED, &asserted_finite(a)?, attrs!())?;
     let signs = column_signs(&left);
-    Ok(vec![left * &signs, asserted_converged(values)?, right * signs.t()])
+    Ok(vec![left * &signs, asserted_converged(values)?, right * signs.adjoint()])
 }
 
 fn decompose_svdvals(a: &Tensor) -> Result<Vec<Tensor>> {

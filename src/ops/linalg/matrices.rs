@@ -102,7 +102,7 @@ pub(super) fn for_each_matrix(call: &Call, function: &MatrixFunction) -> Result<
     outputs.into_iter().zip(call.outputs).map(gathered).collect()
 }
 
-/// Runs the `decomposition` of an op on f64 matrices with one batch. If they are empty, each output is filled with its
+/// Runs the `decomposition` of an op on f64 or c128 matrices with one batch. If they are empty, each output is filled with its
 /// value in `of_nothing` instead.
 pub(super) fn in_f64(
     op: &Op,
@@ -111,13 +111,19 @@ pub(super) fn in_f64(
     of_nothing: &[f64],
     decomposition: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Vec<Tensor>> {
-    let (specs, dtype) = (op.infer(&inputs.iter().map(Tensor::spec).collect::<Vec<_>>(), attrs)?, inputs[0].dtype());
+    let specs = op.infer(&inputs.iter().map(Tensor::spec).collect::<Vec<_>>(), attrs)?;
     if inputs.iter().any(|x| x.numel() == 0) {
-        return Ok(specs.iter().zip(of_nothing).map(|(spec, &value)| filled(value, spec.shape(), dtype)).collect());
+        return Ok(specs
+            .iter()
+            .zip(of_nothing)
+            .map(|(spec, &value)| filled(value, spec.shape(), spec.dtype()))
+            .collect());
     }
-    let batch = layout::broadcast_shapes(matrices(inputs[0].spec())?.0, matrices(inputs[inputs.len() - 1].spec())?.0)?;
-    let wide = |x: &Tensor| x.cast(DType::F64).broadcast_to([&batch, &x.shape()[x.rank() - 2..]].concat());
-    Ok(decomposition(&inputs.iter().map(wide).collect::<Vec<_>>())?.iter().map(|y| y.cast(dtype)).collect())
+    let [first, last] = [&inputs[0], &inputs[inputs.len() - 1]].map(|x| &x.shape()[..x.rank() - 2]);
+    let batch = layout::broadcast_shapes(first, last)?;
+    let wide = |x: &Tensor| x.cast(x.dtype().widest()).broadcast_to([&batch, &x.shape()[x.rank() - 2..]].concat());
+    let outputs = decomposition(&inputs.iter().map(wide).collect::<Vec<_>>())?;
+    Ok(outputs.iter().zip(specs).map(|(y, spec)| y.cast(spec.dtype())).collect())
 }
 
 /// Fails if any element of `bad`, which has a vector for each matrix, is true. The `message` is made from its place in

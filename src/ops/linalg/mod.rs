@@ -1,5 +1,6 @@
-//! Linear algebra on the last two axes. It is computed in f64, whatever the float dtype.
+//! Linear algebra on the last two axes. It is computed in f64 or c128, whatever the dtype.
 
+mod complex;
 pub(crate) mod determinants;
 pub(crate) mod factors;
 mod matrices;

@@ -1,20 +1,22 @@
 //! Inverses, and the solutions of linear systems.
 
+use super::complex;
 use super::factors::QR;
 use super::matrices::{assert_each, for_each_matrix, in_f64, matrices, matrix_op, offsets, several, square};
 use crate::eager::facts::Share::{Cut, Whole};
 use crate::eager::facts::{Autocast, AxisMap, Linearity, Way};
-use crate::eager::{AttrType, Attrs, Batch, Op, Primitive, attrs, autocast, define_ops, run, try_run};
+use crate::eager::{AttrType, Attrs, Batch, Call, Op, Primitive, attrs, autocast, define_ops, run, try_run};
 use crate::error::{Result, ensure};
 use crate::kernels::linalg;
 use crate::ops::batching::Batched;
 use crate::ops::decomposing::is;
-use crate::ops::{Operand, same_float};
+use crate::ops::{Operand, same_differentiable, same_float};
 use crate::tensor::{DType, Spec, Tensor, layout};
 
 define_ops!(
     pub(crate) static INVERSE: Op = matrix_op!("Inverse", square n => [[n, n]], |a, _| [linalg::inverse(a)?])
-        .with_decomposition(|x, attrs| in_f64(&INVERSE, x, attrs, &[0.0], &|x| decompose_inverse(&x[0])));
+        .with_decomposition(|x, attrs| in_f64(&INVERSE, x, attrs, &[0.0], &|x| decompose_inverse(&x[0])))
+        .also_on_complex();
 
     pub(crate) static SOLVE: Op = Op::new("Solve", 2..=2, infer_solve, |call| {
         for_each_matrix(call, &|it, _| Ok(vec![linalg::solve(it[0], it[1])?]))
@@ -23,7 +25,8 @@ define_ops!(
     .with_batching(solve_batch)
     .linear(Linearity::In(1))
     .with_autocast(Autocast::Full)
-    .with_decomposition(|x, attrs| in_f64(&SOLVE, x, attrs, &[0.0], &|x| decompose_solve(&x[0], &x[1])));
+    .with_decomposition(|x, attrs| in_f64(&SOLVE, x, attrs, &[0.0], &|x| decompose_solve(&x[0], &x[1])))
+    .also_on_complex();
 
     pub(crate) static SOLVE_TRIANGULAR: Op = Op::new("SolveTriangular", 2..=2, infer_solve, |call| {
         for_each_matrix(call, &|it, attrs| Ok(vec![linalg::solve_triangular(it[0], it[1], attrs.bool("upper"))?]))
@@ -35,20 +38,20 @@ define_ops!(
     .with_autocast(Autocast::Full)
     .with_decomposition(|x, attrs| {
         in_f64(&SOLVE_TRIANGULAR, x, attrs, &[0.0], &|x| decompose_triangular(&x[0], &x[1], attrs))
-    });
+    })
+    .also_on_complex();
 
     // The primitives, which never fail.
     pub(crate) static LU: Op =
-        Op::new("Lu", 1..=1, infer_lu, |call| for_each_matrix(call, &|it, _| Ok(linalg::lu(it[0]).into())))
-            .with_primitive(is!(Lu))
-            .with_axes(AxisMap::Leading(2));
+        Op::new("Lu", 1..=1, infer_lu, lu).with_primitive(is!(Lu)).with_axes(AxisMap::Leading(2));
 
     pub(crate) static SUBSTITUTE: Op = Op::new("Substitute", 2..=2, infer_solve, |call| {
         for_each_matrix(call, &|it, attrs| Ok(vec![linalg::substituted(it[0], it[1], attrs.bool("upper"))]))
     })
     .with_attrs(&[("upper", AttrType::Bool)])
     .with_primitive(|_, attrs| Some(Primitive::SolveTriangular { upper: attrs.bool("upper") }))
-    .with_axes(AxisMap::Broadcasting(2));
+    .with_axes(AxisMap::Broadcasting(2))
+    .on_complex(complex::substitute);
 );
 
 /// Which half of a matrix holds its values, the diagonal included. The other half is not read.
@@ -61,7 +64,8 @@ pub enum Triangle {
 }
 
 /// Linear algebra works on the last two axes, and treats any others as a batch. Those functions that return a `Result`
-/// give `InvalidArgument` for a wrong shape too, and name the first matrix of a batch that fails.
+/// give `InvalidArgument` for a wrong shape too, and name the first matrix of a batch that fails. All but `qr` and `lstsq`
+/// take complex matrices too, for which a transpose below stands for the [`adjoint`](Self::adjoint).
 impl Tensor {
     /// The inverse. To apply it to something, [`solve`](Self::solve) is faster and more accurate.
     ///
@@ -104,11 +108,11 @@ impl Tensor {
     #[track_caller]
     pub fn cholesky_solve(&self, b: impl Operand) -> Result<Tensor> {
         let b = b.into_input(self.dtype());
-        same_float(&[self.spec(), b.spec()])
+        same_differentiable(&[self.spec(), b.spec()])
             .map_err(|error| error.context(format_args!("CholeskySolve({}, {})", self.spec(), b.spec())))?;
         let factor = self.widened();
         let halfway = factor.solve_triangular(as_columns(&b).widened(), Triangle::Lower)?;
-        Ok(like_columns(factor.t().solve_triangular(halfway, Triangle::Upper)?.rounded_to(self.dtype()), &b))
+        Ok(like_columns(factor.adjoint().solve_triangular(halfway, Triangle::Upper)?.rounded_to(self.dtype()), &b))
     }
 
     /// The `x` that brings `self.matmul(x)` nearest to `b`; for a wide matrix, the shortest that reaches it.
@@ -170,8 +174,16 @@ fn solve_batch(batch: &mut Batch) -> Batched {
 }
 
 fn infer_lu(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
-    let (batch, n) = square(inputs[0])?;
-    Ok(vec![inputs[0].clone(), Spec::new([batch, &[n]].concat(), DType::I64), inputs[0].with_shape(batch)])
+    let part = inputs[0].with_dtype(inputs[0].dtype().part());
+    let (batch, n) = square(&part)?;
+    Ok(vec![inputs[0].clone(), Spec::new([batch, &[n]].concat(), DType::I64), part.with_shape(batch)])
+}
+
+fn lu(call: &mut Call) -> Result<Vec<Tensor>> {
+    match call.input(0).dtype().is_complex() {
+        true => complex::for_each_complex_matrix(call, &|a| Ok(linalg::complex::lu(a))),
+        false => for_each_matrix(call, &|it, _| Ok(linalg::lu(it[0]).into())),
+    }
 }
 
 fn substitute(a: &Tensor, b: &Tensor, upper: bool) -> Tensor {
@@ -189,7 +201,7 @@ pub(super) struct Elimination {
 impl Elimination {
     pub(super) fn new(a: &Tensor) -> Result<Self> {
         let [factors, order, sign] = several(&LU, a, attrs!())?;
-        Ok(Self { pivots: factors.diagonal(0), factors, order, sign })
+        Ok(Self { pivots: factors.diagonal(0), sign: sign.into_dtype(a.dtype()), factors, order })
     }
 
     /// Which pivots are zero but for rounding, by the kernel's test.
@@ -201,7 +213,8 @@ impl Elimination {
     }
 
     fn asserted_regular(self) -> Result<Self> {
-        assert_each(&self.vanishing_pivots(), &[&self.pivots], |k, pivot| {
+        let shown = if self.pivots.dtype().is_complex() { self.pivots.abs() } else { self.pivots.clone() };
+        assert_each(&self.vanishing_pivots(), &[&shown], |k, pivot| {
             format!("the matrix is singular: pivot {k} is {:e}", pivot[0].item::<f64>())
         })?;
         Ok(self)
@@ -213,7 +226,7 @@ impl Elimination {
 
     pub(super) fn inverse(&self) -> Tensor {
         let columns = Tensor::iota(self.order.shape()[self.order.rank() - 1]);
-        self.solve_reordered(&self.order.unsqueeze(-1).eq(columns).cast(DType::F64))
+        self.solve_reordered(&self.order.unsqueeze(-1).eq(columns).cast(self.factors.dtype()))
     }
 
     fn solve_reordered(&self, b: &Tensor) -> Tensor {

@@ -93,6 +93,9 @@ fn lower<'w>(writer: &'w Writer, instruction: &Instruction, x: &[Value<'w>], spe
         Select => spread(0).select(spread(1), spread(2)),
         Cast => x[0].cast(dtype),
         Bitcast => x[0].op("bitcast_convert", &[], "").result(spec.clone()),
+        Complex => spread(0).op("complex", &[spread(1)], "").result(spec.clone()),
+        Real => x[0].op("real", &[], "").result(spec.clone()),
+        Imag => x[0].op("imag", &[], "").result(spec.clone()),
 
         Iota => Value::iota(writer, spec.clone(), 0),
         RandomBits => elementwise::random_bits(x[0], spec),
@@ -139,6 +142,8 @@ fn lower<'w>(writer: &'w Writer, instruction: &Instruction, x: &[Value<'w>], spe
         ConvolutionWeightGradient { stencils, groups } => {
             products::weight_gradient(x[0], x[1], stencils, *groups, spec)
         }
+
+        Fft { axes } => products::fourier(x[0], axes),
 
         Cholesky => products::cholesky(x[0]),
         SolveTriangular { upper } => products::solve_triangular(x[0], x[1], *upper),

@@ -1,4 +1,4 @@
-//! Contractions, convolutions and the linear algebra that StableHLO has.
+//! Contractions, convolutions, Fourier transforms and the linear algebra that StableHLO has.
 
 use super::syntax::{array, list, padding};
 use super::value::Value;
@@ -119,6 +119,19 @@ pub(super) fn weight_gradient<'w>(
     let slide = |it: &Stencil| Slide { stride: it.dilation, dilations: [1, it.stride], before: it.padding[0] };
     let slides = stencils.iter().map(slide).collect();
     Convolution { roles: ["f, b", "i, o", "f, b"], slides, feature_groups: 1, batch_groups: groups }.apply(x, g, result)
+}
+
+/// StableHLO transforms the last axes, and at most three.
+pub(super) fn fourier<'w>(x: Value<'w>, axes: &[usize]) -> Value<'w> {
+    let rank = x.spec().rank();
+    axes.chunks(3).fold(x, |x, axes| {
+        let order = Vec::from_iter((0..rank).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()));
+        let mut back = Vec::from_iter(0..rank);
+        back.sort_by_key(|&axis| order[axis]);
+        let (moved, lengths) = (x.permute(&order), array(axes.iter().map(|&axis| x.shape()[axis])));
+        let attributes = format!("fft_type = #stablehlo<fft_type FFT>, fft_length = {lengths}");
+        moved.op("fft", &[], &attributes).like(moved).permute(&back)
+    })
 }
 
 /// StableHLO leaves anything in the upper triangle.

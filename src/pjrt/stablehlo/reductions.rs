@@ -17,6 +17,7 @@ fn fold(x: Value, reducer: Reducer) -> (Value, Region) {
         DType::I64 => (i64::MIN as f64, i64::MAX as f64),
         DType::U8 => (0.0, u8::MAX.into()),
         DType::Bool => (0.0, 1.0),
+        DType::C64 | DType::C128 => unreachable!("complex numbers go by their parts"),
     };
     let is_bool = x.dtype() == DType::Bool;
     match reducer {
@@ -100,6 +101,7 @@ fn ordinals(x: Value) -> Value {
         DType::Bool => return x.cast(DType::U8),
         DType::F32 | DType::F16 | DType::BF16 => (DType::I32, i32::MAX.into()),
         DType::F64 => (DType::I64, i64::MAX as f64),
+        DType::C64 | DType::C128 => unreachable!("complex numbers have no order"),
     };
     let bits = x.widened().op("bitcast_convert", &[], "").result(x.spec().with_dtype(integer));
     let magnitude = bits & greatest;

@@ -30,6 +30,8 @@ pub(super) fn tensor_type(spec: &Spec) -> String {
         DType::I64 => "i64",
         DType::U8 => "ui8",
         DType::Bool => "i1",
+        DType::C64 => "complex<f32>",
+        DType::C128 => "complex<f64>",
     };
     format!("tensor<{}{element}>", spec.shape().iter().map(|size| format!("{size}x")).collect::<String>())
 }
@@ -44,11 +46,17 @@ pub(super) fn number(value: f64, dtype: DType) -> String {
             let text = format!("{value:?}");
             if text.contains('.') { text } else { text.replace('e', ".0e") }
         }
+        DType::C64 | DType::C128 => complex(&[value, 0.0], dtype),
         DType::F32 => format!("{:#X}", (value as f32).to_bits()),
         DType::F64 => format!("{:#X}", value.to_bits()),
         DType::F16 => format!("{:#X}", half::f16::from_f64(value).to_bits()),
         DType::BF16 => format!("{:#X}", half::bf16::from_f64(value).to_bits()),
     }
+}
+
+/// A complex element, from its two parts.
+pub(super) fn complex(parts: &[f64], dtype: DType) -> String {
+    format!("({})", list(parts.iter().map(|&part| number(part, dtype.part()))))
 }
 
 /// Elements in row-major order, within a pair of brackets for each axis. None of the axes is empty.

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use super::syntax::{array, nested, number, tensor_type};
+use super::syntax::{array, complex, nested, number, tensor_type};
 use super::writer::{Id, Region, Writer};
 use crate::eager::Comparison;
 use crate::tensor::{DType, Spec, Tensor};
@@ -78,6 +78,7 @@ impl<'w> Value<'w> {
         let elements: Vec<_> = match tensor.dtype() {
             _ if tensor.numel() == 0 => return Self::full(writer, 0.0, tensor.spec()),
             DType::I64 => tensor.to_vec::<i64>().iter().map(i64::to_string).collect(),
+            dtype if dtype.is_complex() => tensor.to_f64s().chunks(2).map(|parts| complex(parts, dtype)).collect(),
             dtype => {
                 let values = tensor.converted(DType::F64).expect("a constant is small");
                 values.values::<f64>().iter().map(|&value| number(value, dtype)).collect()

@@ -32,7 +32,7 @@ impl MovingOp<'_> {
             return by_own_rule(self, rule);
         }
         // A gradient function multiplies by the conjugate of the slope.
-        if facts.has_symmetric_jacobian && self.inputs().all(|input| input.dtype().is_real()) {
+        if facts.has_symmetric_jacobian && self.inputs().chain(self.event.outputs).all(|it| it.dtype().is_real()) {
             return symmetric(self);
         }
         let mut moving = (0..self.tangents.len()).filter(|&index| self.tangents[index].is_some());

@@ -98,7 +98,7 @@ impl Mender {
     }
 
     fn add(&self, outputs: &[Tensor]) {
-        self.derivatives.borrow_mut().extend(outputs.iter().filter(|y| y.dtype().is_float()).map(Tensor::id));
+        self.derivatives.borrow_mut().extend(outputs.iter().filter(|y| y.dtype().is_differentiable()).map(Tensor::id));
     }
 
     fn mends(&self, op: &Op, inputs: &[Input]) -> bool {

@@ -59,6 +59,7 @@ fn by_term(event: &Event, derivatives: &[usize]) -> Result<Tensor> {
         finite[1 - at] = no_grad(|| factor.is_finite()).select(factor, 0.0).into();
     }
     let without = product(finite)?;
+    let is_real = plain.dtype().is_real();
 
     let (is_spared, is_infinite, infinity) = no_grad(|| -> Result<_> {
         let (mut counts, mut signs) = (Vec::new(), Vec::new());
@@ -68,11 +69,12 @@ fn by_term(event: &Event, derivatives: &[usize]) -> Result<Tensor> {
                 |a: Tensor, b: Tensor| if at == 0 { vec![a.into(), b.into()] } else { vec![b.into(), a.into()] };
             let indicator = |holds: Tensor| holds.cast(factor.dtype());
             counts.push(product(in_order(indicator(derivative.ne(0.0)), indicator(factor.is_finite().logical_not())))?);
-            let sign_if_infinite = factor.abs().eq(f64::INFINITY).select(factor.sign(), 0.0);
+            let sign_if_infinite = factor.abs().eq(f64::INFINITY).logical_and(is_real).select(factor.sign(), 0.0);
             signs.push(product(in_order(derivative.sign(), sign_if_infinite))?);
         }
         let (count, sign): (Tensor, Tensor) = (counts.iter().sum(), signs.iter().sum());
-        // Infinite terms of one sign give that infinity.
+        let (count, sign) = (count.real(), sign.real());
+        // Real, infinite terms of one sign give that infinity.
         let is_infinite = sign.abs().eq(&count).logical_and(plain.is_nan()).logical_and(without.is_finite());
         let infinity = sign.gt(0.0).select(f64::INFINITY, Tensor::scalar(f64::NEG_INFINITY, plain.dtype()));
         Ok((count.eq(0.0), is_infinite, infinity))
@@ -82,7 +84,8 @@ fn by_term(event: &Event, derivatives: &[usize]) -> Result<Tensor> {
 
 /// A fused op is worked out again in plain ops, which are mended in turn.
 pub(super) fn by_decomposition(event: &Event) -> Result<Vec<Tensor>> {
-    let Some(decomposition) = event.op.decomposition() else { return Ok(event.outputs.to_vec()) };
+    let on_complex = event.op.complex_formula(Some(event.inputs[0].dtype()));
+    let Some(decomposition) = on_complex.or(event.op.decomposition()) else { return Ok(event.outputs.to_vec()) };
     let inputs: Vec<_> = event.inputs.iter().map(|x| (**x).clone()).collect();
     let pairs = event.outputs.iter().zip(decomposition(&inputs, event.attrs)?);
     Ok(pairs.map(|(fused, mended)| no_grad(|| fused.is_nan()).select(mended, fused)).collect())

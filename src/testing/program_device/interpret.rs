@@ -149,6 +149,10 @@ fn plain(primitive: &Primitive, x: &[Tensor], result: &Spec) -> Result<Tensor> {
             _ => Tensor::from_bytes(bytemuck::cast_slice(&x[0].to_vec::<i64>()), shape, dtype)?,
         },
 
+        Complex => Tensor::complex(&x[0], &x[1]),
+        Real => x[0].real(),
+        Imag => x[0].imag(),
+
         Iota => Tensor::arange(0, shape[0] as i64, 1, dtype),
         RandomBits => by_name("RandomBits", Attrs::new().with("shape", shape))?,
 
@@ -206,6 +210,8 @@ fn plain(primitive: &Primitive, x: &[Tensor], result: &Spec) -> Result<Tensor> {
             let windows = Windows::new(stencils, x[0].shape(), x[1].shape());
             windows.weight_gradient(&x[0], &x[1], *groups).reshape(shape).cast(dtype)
         }
+
+        Fft { axes } => x[0].fft(&axes[..]),
 
         Cholesky | SolveTriangular { .. } | Lu | Qr | Eigh { .. } | Svd { .. } | Cond | Scan { .. } | While => {
             return Err(Error::new(Code::Unimplemented, format!("a `ProgramDevice` cannot run {primitive:?}")));

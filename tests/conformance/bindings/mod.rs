@@ -1,6 +1,7 @@
 //! From the name and attributes of a case to a call of gradtape, one file to a family.
 
 mod arranging;
+mod complex;
 mod elementwise;
 mod layers;
 mod linalg;
@@ -17,6 +18,7 @@ pub type Binding = fn(&Arguments) -> Result<Vec<Tensor>>;
 const FAMILIES: &[&[(&str, Binding)]] = &[
     // Sorted by name.
     arranging::BINDINGS,
+    complex::BINDINGS,
     elementwise::BINDINGS,
     linalg::BINDINGS,
     networks::BINDINGS,

@@ -3,6 +3,7 @@
 mod draw;
 
 mod arranging;
+mod complex;
 mod devices;
 mod elementwise;
 mod layers;
@@ -21,6 +22,7 @@ use gradtape::prelude::*;
 pub fn rows() -> Vec<Row> {
     let mut rows = Vec::new();
     rows.extend(arranging::rows());
+    rows.extend(complex::rows());
     rows.extend(devices::rows());
     rows.extend(elementwise::rows());
     rows.extend(linalg::rows());

@@ -99,3 +99,22 @@ fn approx_compares_whole_tensors() {
     assert_abs_diff_ne!(x, x.unsqueeze(0), epsilon = 1.0);
     assert_abs_diff_ne!(x, x.cast(DType::F64), epsilon = 1.0);
 }
+
+#[test]
+fn slices_borrowed_arrays_and_iterators_go_in_and_arrays_of_one_rank_come_out() {
+    let (values, table) = (vec![1.0, 2.0, 3.0], array![[1, 2], [3, 4]]);
+    for x in [
+        Tensor::from(&values[..]),
+        Tensor::from(&values),
+        Tensor::from(&[1.0, 2.0, 3.0]),
+        values.iter().copied().collect(),
+    ] {
+        assert_eq!(x, Tensor::new([1.0, 2.0, 3.0]));
+    }
+    assert_eq!(Tensor::from(&table.t()), Tensor::from(&*table).t());
+    assert_eq!(ndarray::Array2::try_from(Tensor::from(&table).t()), Ok(table.t().to_owned()));
+    assert_eq!(std::iter::empty::<u8>().collect::<Tensor>().shape(), [0]);
+    let x = Tensor::from(&table);
+    assert!(ndarray::Array3::<i32>::try_from(&x).unwrap_err().message().contains("i32[2, 2] as an array of rank 3"));
+    assert!(ndarray::Array2::<f32>::try_from(&x).unwrap_err().message().contains("cannot read i32[2, 2] as f32"));
+}

@@ -98,7 +98,7 @@ fn settled_demands(graph: &Graph, carried: usize, demands: &[Demand], registry: 
     let passes = |node: &Node, any: bool| any && !node.hidden && registry.reason_for_none(node.op).is_none();
     let settled = |is: fn(&Demand) -> bool| graph.settled(&Vec::from_iter(demands.iter().map(is)), carried, &passes);
     let (tracked, wanted) = (settled(|it| !matches!(it, Demand::Untracked)), settled(Demand::is_wanted));
-    let demand = |at: usize| match (graph.dtype(graph.parameters[at]).is_float() && tracked[at], wanted[at]) {
+    let demand = |at: usize| match (graph.dtype(graph.parameters[at]).is_differentiable() && tracked[at], wanted[at]) {
         (true, true) => Demand::Wanted(None),
         (true, false) => Demand::Unwanted,
         (false, _) => Demand::Untracked,
