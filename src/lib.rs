@@ -57,6 +57,7 @@ pub use error::{Code, Error, Fallible, Result};
 pub use gradients::{Backward, Contribution, Contributions, GradientRegistry, Saves};
 pub use gradients::{register_gradient, register_no_gradient};
 pub use half::{bf16, f16};
+pub use kernels::pool::empty_pool;
 pub use kernels::threads::{set_thread_count, thread_count, with_thread_count};
 #[cfg(feature = "nalgebra")]
 pub use nalgebra;

@@ -1,5 +1,6 @@
 //! Loops over slices and strides. Nothing here knows about tensors.
 
+mod arena;
 pub(crate) mod attention;
 mod blocks;
 pub(crate) mod contraction;

@@ -1,30 +1,46 @@
 //! Recycles memory, because the page faults of a fresh allocation cost more than most kernels.
 //!
-//! Small blocks return to a cache on the thread that drops them, which takes no lock. Large ones return to one cache
-//! for the process, as do those that a thread's cache has no room for. Both are bounded.
+//! Small blocks return to a cache on the thread that drops them, which takes no lock. Large ones return to one arena for
+//! the process, as do those that a thread's cache gives up. Both are bounded.
 
-use std::alloc::{self, Layout};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
 
+use super::arena::{ALIGNMENT, Arena, Segment};
 use crate::error::{Result, error};
 
-/// A cache line, and the widest vector.
-const ALIGNMENT: usize = 64;
+/// Blocks up to this size are left to the allocator, which serves them with no page faults.
+const LARGEST_TINY_BLOCK: usize = 4 << 10;
 const LARGEST_SMALL_BLOCK: usize = 128 << 10;
 const THREAD_CACHE_BYTES: usize = 32 << 20;
-const SHARED_CACHE_BYTES: usize = 1 << 30;
+/// A thread's cache keeps this much even when the arena has to grow.
+const THREAD_RESERVE_BYTES: usize = 1 << 20;
+const MOST_FREE_BYTES: usize = 1 << 30;
 
 thread_local! {
     static THREAD_CACHE: RefCell<Cache> = const { RefCell::new(Cache::new(THREAD_CACHE_BYTES)) };
 }
-static SHARED_CACHE: Mutex<Cache> = Mutex::new(Cache::new(SHARED_CACHE_BYTES));
+static ARENA: Mutex<Arena> = Mutex::new(Arena::new(MOST_FREE_BYTES));
+
+/// Gives the memory of dropped tensors back to the system.
+///
+/// That memory is otherwise kept for new tensors, up to 1 GiB, since fresh pages cost more than most ops. Call this
+/// after dropping a model, and not between steps. Each other thread still keeps up to 32 MiB of small tensors' memory.
+pub fn empty_pool() {
+    _ = THREAD_CACHE.try_with(|cache| cache.borrow_mut().shrink_to(0));
+    arena().empty();
+}
+
+fn arena() -> MutexGuard<'static, Arena> {
+    ARENA.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Aligned memory whose bytes are initialised but arbitrary. It returns to the pool when dropped.
 pub(crate) struct Block(Option<Allocation>);
@@ -43,7 +59,7 @@ impl Block {
         REQUESTED.set(REQUESTED.get().wrapping_add(bytes));
         let size = rounded_up(bytes)?;
         let cached = THREAD_CACHE.try_with(|cache| cache.borrow_mut().take(size)).ok().flatten();
-        cached.or_else(|| shared_or_new(size)).map(|allocation| Self(Some(allocation)))
+        cached.or_else(|| Allocation::new(size)).map(|allocation| Self(Some(allocation)))
     }
 
     #[inline]
@@ -54,12 +70,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        match self.0.take() {
+        if let Some(small) = self.0.take_if(|allocation| allocation.size <= LARGEST_SMALL_BLOCK) {
             // While the thread shuts down its cache may be gone, and the block is freed.
-            Some(small) if small.size <= LARGEST_SMALL_BLOCK => {
-                let _ = THREAD_CACHE.try_with(|cache| cache.borrow_mut().put(small, share));
-            }
-            large => large.into_iter().for_each(share),
+            _ = THREAD_CACHE.try_with(|cache| cache.borrow_mut().put(small));
         }
     }
 }
@@ -68,7 +81,7 @@ impl Drop for Block {
 /// process, and a shape may count far more than memory holds, since a broadcast or an empty tensor takes none.
 pub(crate) fn ensure_room(count: usize, bytes: usize, things: &str) -> Result<()> {
     // Hidden from the optimiser, which may assume that an unused allocation succeeds.
-    let fits = |total| total <= THREAD_CACHE_BYTES || std::hint::black_box(Allocation::new(total)).is_some();
+    let fits = |total| total <= THREAD_CACHE_BYTES || std::hint::black_box(Segment::new(total)).is_some();
     match count.checked_mul(bytes).is_some_and(fits) {
         true => Ok(()),
         false => Err(error!(ResourceExhausted, "cannot allocate room for {count} {things}")),
@@ -112,20 +125,11 @@ impl<T: Pod> DerefMut for Scratch<T> {
     }
 }
 
-fn shared_or_new(size: usize) -> Option<Allocation> {
-    let cached = SHARED_CACHE.lock().unwrap_or_else(PoisonError::into_inner).take(size);
-    cached.or_else(|| Allocation::new(size))
-}
-
-fn share(allocation: Allocation) {
-    SHARED_CACHE.lock().unwrap_or_else(PoisonError::into_inner).put(allocation, drop);
-}
-
-/// There are four sizes to each power of two, so that nearby requests share blocks.
+/// Small blocks have four sizes to each power of two, so that nearby requests share them.
 #[inline]
 fn rounded_up(bytes: usize) -> Option<usize> {
     let bytes = bytes.max(ALIGNMENT);
-    let spare = (1 << (bytes.ilog2() - 2)) - 1;
+    let spare = if bytes > LARGEST_SMALL_BLOCK { LARGEST_TINY_BLOCK } else { 1 << (bytes.ilog2() - 2) } - 1;
     Some(bytes.checked_add(spare)? & !spare)
 }
 
@@ -151,17 +155,14 @@ impl Cache {
     /// The newest block is the likeliest to be in the CPU's caches.
     #[inline]
     fn take(&mut self, size: usize) -> Option<Allocation> {
-        let (_, allocation) = self.classes.get_mut(size_class(size))?.pop_back()?;
+        let (_, allocation) =
+            self.classes.get_mut(size_class(size)).filter(|_| size <= LARGEST_SMALL_BLOCK)?.pop_back()?;
         self.bytes -= size;
         Some(allocation)
     }
 
-    /// Whatever then exceeds the limit, oldest first, goes to `evict`.
     #[inline]
-    fn put(&mut self, allocation: Allocation, evict: fn(Allocation)) {
-        if allocation.size > self.limit {
-            return evict(allocation);
-        }
+    fn put(&mut self, allocation: Allocation) {
         let class = size_class(allocation.size);
         if self.classes.len() <= class {
             self.classes.resize_with(class + 1, VecDeque::new);
@@ -169,16 +170,22 @@ impl Cache {
         self.clock += 1;
         self.bytes += allocation.size;
         self.classes[class].push_back((self.clock, allocation));
-        while self.bytes > self.limit {
+        if self.bytes > self.limit {
+            self.shrink_to(self.limit);
+        }
+    }
+
+    /// Frees the oldest blocks.
+    fn shrink_to(&mut self, bytes: usize) {
+        while self.bytes > bytes {
             let oldest = self.classes.iter_mut().min_by_key(|class| class.front().map_or(u64::MAX, |(time, _)| *time));
             let (_, oldest) = oldest.and_then(VecDeque::pop_front).expect("the bytes are those of blocks");
             self.bytes -= oldest.size;
-            evict(oldest);
         }
     }
 }
 
-/// Two words, so that it travels in registers. The byte before `start` says how far back the allocator's pointer is.
+/// A tiny segment, or else a range of the arena. Two words, so that it travels in registers.
 struct Allocation {
     start: NonNull<u8>,
     size: usize,
@@ -190,42 +197,26 @@ unsafe impl Send for Allocation {}
 unsafe impl Sync for Allocation {}
 
 impl Allocation {
-    /// Aligning by hand lets the allocator hand out untouched zero pages, where it would otherwise write every byte.
-    fn layout(size: usize) -> Option<Layout> {
-        Layout::array::<u8>(size.checked_add(ALIGNMENT)?).ok()
-    }
-
+    #[inline(never)]
     fn new(size: usize) -> Option<Self> {
-        // SAFETY: the layout is not empty.
-        let base = NonNull::new(unsafe { alloc::alloc_zeroed(Self::layout(size)?) })?;
-        #[cfg(target_os = "linux")]
-        ask_for_huge_pages(base, size);
-        let padding = ALIGNMENT - base.addr().get() % ALIGNMENT;
-        // SAFETY: the layout has `ALIGNMENT` bytes to spare, and the padding is at least one of them.
-        unsafe {
-            base.add(padding - 1).write(padding as u8);
-            Some(Self { start: base.add(padding), size })
+        if size <= LARGEST_TINY_BLOCK {
+            return Some(Self { start: ManuallyDrop::new(Segment::new(size)?).start, size });
         }
-    }
-}
-
-/// Streaming through many small pages misses the TLB on each. Many systems give huge ones only to those who ask.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(start: NonNull<u8>, size: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let skipped = start.addr().get().wrapping_neg() % HUGE_PAGE;
-    if let len @ 1.. = size.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE {
-        // SAFETY: the range is within the allocation, and the advice changes no contents. It may be refused.
-        unsafe { libc::madvise(start.as_ptr().add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+        let found = arena().take(size);
+        let start = found.or_else(|| {
+            // Blocks of sizes that are no longer asked for make room.
+            _ = THREAD_CACHE.try_with(|cache| cache.borrow_mut().shrink_to(THREAD_RESERVE_BYTES));
+            let mut arena = arena();
+            arena.take(size).or_else(|| arena.grow(size))
+        })?;
+        Some(Self { start, size })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(layout) = Self::layout(self.size) {
-            // SAFETY: these are the pointer and layout of `new`.
-            unsafe { alloc::dealloc(self.start.as_ptr().sub(self.start.sub(1).read().into()), layout) }
-        }
+        let Self { start, size } = *self;
+        if size <= LARGEST_TINY_BLOCK { drop(Segment { start, size }) } else { arena().give_back(start, size) }
     }
 }
 
@@ -244,21 +235,10 @@ mod tests {
     fn a_full_cache_gives_up_its_oldest_blocks() {
         let mut cache = Cache::new(1000);
         for size in [256, 512, 320] {
-            cache.put(Allocation::new(size).unwrap(), drop);
+            cache.put(Allocation::new(size).unwrap());
         }
         assert_eq!(cache.bytes, 832);
         assert!(cache.take(256).is_none() && cache.take(512).is_some() && cache.take(320).is_some());
-    }
-
-    #[test]
-    fn what_a_thread_cannot_keep_is_kept_for_the_process() {
-        // No other test asks for this size.
-        let (size, count) = (112 << 10, THREAD_CACHE_BYTES / (112 << 10) + 2);
-        let blocks = || Vec::from_iter((0..count).map(|_| Block::new(size).unwrap()));
-        // SAFETY: each block has this many bytes.
-        blocks().iter().for_each(|block| unsafe { block.as_ptr().add(size - 1).write(7) });
-        // SAFETY: as above.
-        assert!(blocks().iter().all(|block| unsafe { block.as_ptr().add(size - 1).read() } == 7));
     }
 
     #[test]
