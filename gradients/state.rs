@@ -2,7 +2,7 @@ use super::{Rules, Saves};
 use crate::state::notes::{NOTE, RECALL};
 use crate::state::sampling;
 use crate::state::variable::*;
-use crate::state::{rng, updates};
+use crate::state::{rng, rounding, updates};
 
 pub(super) fn register(rules: &mut Rules) {
     rules.add(&READ_VARIABLE, Saves::NOTHING, |b| [b.take_upstream()]);
@@ -20,6 +20,7 @@ pub(super) fn register(rules: &mut Rules) {
         &[&rng::NEXT_STREAM, &rng::RANDOM_BITS, &rng::RANDOM_UNIFORM, &rng::RANDOM_NORMAL],
         "its result is random",
     );
+    rules.none(&[&rounding::ROUND_RANDOMLY], "its result is random");
     let choices = [&sampling::RANDOM_INTEGERS, &sampling::RANDOM_BERNOULLI, &sampling::RANDOM_CATEGORICAL];
     rules.none(&choices, "its result is a random choice");
 }

@@ -44,6 +44,7 @@ static FAMILIES: &[&[&Op]] = &[
     ops::windows::OPS,
     state::notes::OPS,
     state::rng::OPS,
+    state::rounding::OPS,
     state::sampling::OPS,
     state::updates::OPS,
     state::variable::OPS,

@@ -89,7 +89,7 @@ pub(super) fn conversions(op: &Op, inputs: &[Input], attrs: &Attrs, narrow: DTyp
     let is_mixed = || floats().zip(floats().skip(1)).any(|(a, b)| inputs[a].dtype() != inputs[b].dtype());
     match op.facts.autocast {
         // An op that holds functions has inputs that never meet, and whose dtypes those functions rely on.
-        _ if op.holds_rust_values() => unchanged,
+        _ if op.composite().is_some() || !op.is_built_in() => unchanged,
         // Beside an f64, the error should name the dtypes as they were given.
         Autocast::Half if floats().count() == inputs.iter().filter(|x| x.dtype().is_differentiable()).count() => {
             to(narrow)

@@ -79,6 +79,16 @@ impl Embedding {
         Self { padding: Some(index), ..self }
     }
 
+    /// Makes optimizers leave alone each row whose gradient is all zeros: its weights, its decay and its state. A step
+    /// then costs only the rows that were looked up, as with PyTorch's `sparse=True` and `SparseAdam`.
+    ///
+    /// The result is the same in a trace, on a device, or if the table is used in other ways too, but not the speed.
+    #[must_use]
+    pub fn lazy_rows(self) -> Self {
+        self.weight.set_lazy_rows(true);
+        self
+    }
+
     /// From integers of any shape to `[.., features]`.
     ///
     /// # Panics

@@ -76,7 +76,8 @@ pub trait ModuleExt: Module {
     }
 
     /// Moves each variable this share of the way to its namesake in `other`, for target networks and weight averaging.
-    /// A share of 1 copies exactly. Variables that do not hold floats are copied, unless the share is 0.
+    /// A share of 1 copies exactly. Variables that do not hold floats are copied, unless the share is 0. Half floats are
+    /// rounded at random, so that a small share still moves them on average.
     ///
     /// # Panics
     /// If the share is not from 0 to 1, or the two differ in their names or shapes. Nothing has then changed.
@@ -109,6 +110,7 @@ fn replace_variables(module: &mut dyn Module, float: Option<DType>) {
             let value = no_grad(|| variable.read().cast(variable.dtype_for(dtype)));
             let new = if variable.is_buffer() { Variable::buffer(value) } else { Variable::new(value) };
             let new = new.statistic(variable.is_statistic());
+            new.set_lazy_rows(variable.has_lazy_rows());
             new.set_trainable(variable.is_trainable());
             variable.name().into_iter().fold(new, Variable::named)
         });
@@ -125,14 +127,14 @@ fn blend(ours: &[(String, Variable)], theirs: &[(String, Variable)], share: f64)
         assert!(a == b, "cannot blend models that differ: one has {} where the other has {}", describe(a), describe(b));
     }
     let mut seen = HashSet::new();
-    for ((_, ours), (_, theirs)) in ours.iter().zip(theirs).filter(|((_, ours), _)| seen.insert(ours.id())) {
-        no_grad(|| move_toward(ours, &theirs.read(), share));
+    for ((name, ours), (_, theirs)) in ours.iter().zip(theirs).filter(|((_, ours), _)| seen.insert(ours.id())) {
+        no_grad(|| move_toward(ours, &theirs.read(), share, &format!("blend of {name}")));
     }
 }
 
-/// Moves a variable a share of the way to `goal`, and rounds once.
+/// Moves a variable a share of the way to `goal`, and rounds once: a half float at random, seeded by `label`.
 #[track_caller]
-pub(super) fn move_toward(variable: &Variable, goal: &Tensor, share: f64) {
+pub(super) fn move_toward(variable: &Variable, goal: &Tensor, share: f64, label: &str) {
     if share == 0.0 {
         return;
     }
@@ -147,5 +149,5 @@ pub(super) fn move_toward(variable: &Variable, goal: &Tensor, share: f64) {
         true => step + start,
         false => step.is_finite().select(&step + &start, start * (1.0 - share) + goal * share),
     };
-    variable.assign(end.into_dtype(variable.dtype()));
+    variable.assign_rounded(end, label);
 }

@@ -203,9 +203,9 @@ impl BatchNorm {
         );
         let (y, mean, variance) = x.batch_norm(weight, bias, self.eps);
         no_grad(|| {
-            move_toward(&self.running_mean, &mean, self.momentum);
+            move_toward(&self.running_mean, &mean, self.momentum, "running_mean");
             let count = x.count_of(&[&shape[..1], &shape[2..]].concat(), x.dtype());
-            move_toward(&self.running_var, &(variance * (&count / (&count - 1.0))), self.momentum);
+            move_toward(&self.running_var, &(variance * (&count / (&count - 1.0))), self.momentum, "running_var");
             self.num_batches_tracked.assign_add(1);
         });
         y.rounded_to(dtype)

@@ -4,6 +4,7 @@ use super::decomposing::filled;
 use super::indexing::{SCATTER_ADD, gathered_elements, gathering, like_indices};
 use super::slicing::{SLICE_ASSIGN, range_attrs};
 use super::{AXIS, Operand, or_refuse};
+use crate::eager::autocast::are_alike;
 use crate::eager::facts::AxisMap;
 use crate::eager::{Attrs, Call, Op, attrs, define_ops, run, try_run};
 use crate::error::{Result, ensure};
@@ -52,7 +53,12 @@ impl Tensor {
 #[track_caller]
 fn scatter(x: &Tensor, indices: &Tensor, values: &Tensor, axis: isize) -> Tensor {
     let (given, attrs) = ([x, indices, values], attrs!(axis = axis));
-    or_refuse("Scatter", &given, SCATTER_ADD.infer(&given.map(Tensor::spec), &attrs));
+    let dtype = if are_alike(x.dtype(), values.dtype()) { x.dtype() } else { values.dtype() };
+    or_refuse(
+        "Scatter",
+        &given,
+        SCATTER_ADD.infer(&[x.spec(), indices.spec(), &values.spec().with_dtype(dtype)], &attrs),
+    );
     if indices.numel() == 0 {
         return x.reshape(x.shape());
     }

@@ -30,6 +30,7 @@ mod lbfgs;
 mod line_search;
 mod parameters;
 mod schedule;
+mod update;
 
 pub use first_order::{Adam, AdamW, RmsProp, Sgd};
 pub use gradients::{GradientAccumulator, clip_by_global_norm, clip_by_value, global_norm};

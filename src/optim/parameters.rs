@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::Schedule;
+use super::update::Update;
 use crate::device::Device;
 use crate::{Attrs, DType, Gradients, Module, Op, Rollback, State, Tensor, TensorId, Variable, no_grad};
 
@@ -170,11 +171,9 @@ impl Parameters {
         for Parameter { name, weight, state, group } in &self.parameters {
             let rate = group.rate_factor.map_or_else(|| rate.clone(), |factor| &rate * factor);
             let attrs = group.weight_decay.into_iter().fold(self.attrs.clone(), |all, it| all.with("weight_decay", it));
-            let handles = [weight].into_iter().chain(state.iter().map(|it| &it.1)).map(Variable::handle);
-            let handles: Vec<_> = handles.collect();
-            let update =
-                |gradient: &Tensor| self.op.run(&[&handles[..], &[gradient, &rate]].concat(), &attrs).map(drop);
-            if let Err(error) = gradients.if_present(weight, update) {
+            let variables = Vec::from_iter([weight].into_iter().chain(state.iter().map(|it| &it.1)));
+            let update = Update { op: self.op, attrs, rate, name, steps: &self.steps };
+            if let Err(error) = gradients.if_present(weight, |gradient| update.apply(&variables, gradient)) {
                 panic!("cannot update `{name}`: {error}");
             }
         }

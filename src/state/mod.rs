@@ -6,6 +6,8 @@ mod module_macro;
 pub(crate) mod notes;
 pub(crate) mod rng;
 mod rollback;
+pub(crate) mod rounding;
+pub(crate) mod row_sums;
 pub(crate) mod sampling;
 pub(crate) mod updates;
 mod valueless;

@@ -91,6 +91,10 @@ pub(crate) struct VariableCell {
     trainable: AtomicBool,
     kind: Kind,
     is_statistic: AtomicBool,
+    has_lazy_rows: AtomicBool,
+    /// How many of its values have been rounded at random. It is a variable so that a trace counts too.
+    #[cfg(feature = "train")]
+    roundings: std::sync::OnceLock<Variable>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -125,6 +129,9 @@ impl Variable {
             trainable,
             kind,
             is_statistic: AtomicBool::new(false),
+            has_lazy_rows: AtomicBool::new(false),
+            #[cfg(feature = "train")]
+            roundings: Default::default(),
         };
         Self { handle: Tensor::opaque(value.spec().clone(), Arc::new(cell)) }
     }
@@ -144,6 +151,11 @@ impl Variable {
     /// The dtype in which it would keep values of another.
     pub(crate) fn dtype_for(&self, dtype: DType) -> DType {
         if self.is_statistic() { dtype.widened() } else { dtype }
+    }
+
+    /// Whether it is a table whose gradient holds, and whose updates change, only the rows that were used.
+    pub(crate) fn has_lazy_rows(&self) -> bool {
+        self.cell().has_lazy_rows.load(Relaxed)
     }
 
     /// Gives it a name, which errors will use.
@@ -266,6 +278,36 @@ impl Variable {
 
     pub(crate) fn cell(&self) -> &VariableCell {
         self.handle.handle().expect("a variable's handle holds its cell")
+    }
+}
+
+#[cfg(feature = "train")]
+impl Variable {
+    pub(crate) fn set_lazy_rows(&self, has_lazy_rows: bool) {
+        self.cell().has_lazy_rows.store(has_lazy_rows, Relaxed);
+    }
+
+    /// Assigns a value in the dtype of its arithmetic. A half float is rounded at random, and differently each time.
+    #[track_caller]
+    pub(crate) fn assign_rounded(&self, value: Tensor, label: &str) {
+        if !self.dtype().is_half() {
+            return self.assign(value);
+        }
+        self.assign(value.rounded_randomly(self.dtype(), label, &self.roundings().read()));
+        self.roundings().assign_add(1);
+    }
+
+    pub(crate) fn rounding_count(&self) -> Result<i64> {
+        self.cell().roundings.get().map_or(Ok(0), |count| count.cell().get().try_item())
+    }
+
+    pub(crate) fn set_rounding_count(&self, count: i64) {
+        *self.roundings().cell().lock() = Tensor::new(count);
+    }
+
+    fn roundings(&self) -> &Variable {
+        let _in_main_memory = Scope::enter(None);
+        self.cell().roundings.get_or_init(|| Self::buffer(Tensor::new(0i64)))
     }
 }
 

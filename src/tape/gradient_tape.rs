@@ -12,10 +12,12 @@ use super::slots::Standing;
 use super::sources::{Source, Unconnected};
 use super::{Sources, Targets};
 use crate::eager::context::{Modes, Stage};
-use crate::eager::observers::{Event, Observer, Registration, Role};
+use crate::eager::observers::{Audience, Event, Observer, Registration, Role};
 use crate::eager::{Input, Op, Paused, Scope, autocast};
 use crate::error::{Result, ensure};
 use crate::gradients::{GradientRegistry, Level, Partial, Presence};
+use crate::state::Variable;
+use crate::state::row_sums::RowSums;
 use crate::tensor::{Header, Tensor};
 
 /// Records the ops run on this thread, from when it is made until it is consumed or dropped, to differentiate them.
@@ -270,6 +272,11 @@ impl GradientTape {
         drop(history);
         let _modes = self.0.observer.strong_zeros.map(|strong| Modes::current().with_strong_zeros(strong).enter());
         let mut pass = BackwardPass::new(&mut records, slot_count, source_slots.iter().flatten().copied(), registry);
+        for (source, slot) in sources.iter().zip(&source_slots) {
+            if let Some(slot) = slot.filter(|_| adds_up_by_rows(&source.tensor)) {
+                pass.totals[slot as usize].value = Some(RowSums::zeros(source.tensor.spec()));
+            }
+        }
         for (slot, (seed, target)) in target_slots.into_iter().zip(seeds) {
             pass.seed(slot, seed.placed_like(target))?;
         }
@@ -294,6 +301,13 @@ impl GradientTape {
         }
         Ok(gradients)
     }
+}
+
+/// Whether a source is a lazy table in main memory, and its gradient is neither traced nor differentiated again.
+fn adds_up_by_rows(source: &Tensor) -> bool {
+    let is_lazy = source.is_opaque() && Variable::from_handle(source).is_some_and(|it| it.has_lazy_rows());
+    let is_recorded = || Audience::current().iter().flat_map(Audience::listening).any(|it| it.role != Role::Checker);
+    is_lazy && source.opaque_contents().is_none() && !Scope::is_active() && !is_recorded()
 }
 
 impl Default for GradientTape {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::base::{Base, is_frozen};
 use super::contents::{Contents, is_checkpoint};
 use super::invalid;
+use super::roundings::{restore_roundings, roundings_of};
 use crate::io::{LoadOptions, Metadata, TensorFile, cast_in_range, write_safetensors};
 use crate::{Code, DType, Error, Module, Result, State, Variable, no_grad};
 
@@ -124,7 +125,8 @@ impl<'a> Checkpoint<'a> {
             }
         }
         let parts = self.parts.iter().map(|part| part.0.clone()).collect();
-        write_safetensors(path, tensors, &Contents { parts, base, notes: self.notes.clone() }.into_metadata())
+        let contents = Contents { parts, base, roundings: roundings_of(&self.variables())?, notes: self.notes.clone() };
+        write_safetensors(path, tensors, &contents.into_metadata())
     }
 
     /// Assigns every variable from a checkpoint, or from plain weights such as PyTorch's, and returns the notes.
@@ -159,7 +161,10 @@ impl<'a> Checkpoint<'a> {
         if let Some((name, _)) = variables.iter().find(|(name, _)| !names.insert(name)) {
             return Err(invalid(format!("`{name}` names two variables: give the checkpoint's part another name")));
         }
-        file.load_into(&Variables(variables), &options).map(drop)
+        let variables = Variables(variables);
+        file.load_into(&variables, &options)?;
+        restore_roundings(&variables.0, &contents.roundings);
+        Ok(())
     }
 
     /// The names that may be missing: the frozen ones, and those of `base` that have been thawed but not yet changed.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use super::base::Base;
+use super::roundings::Roundings;
 use crate::io::{Metadata, TensorFile};
 use crate::{Code, Error, Result};
 
@@ -15,6 +16,7 @@ const FIRST_VERSION: &str = "1";
 const VERSION_KEY: &str = "gradtape.checkpoint.version";
 const PARTS_KEY: &str = "gradtape.checkpoint.parts";
 const BASE_KEY: &str = "gradtape.checkpoint.base";
+const ROUNDINGS_KEY: &str = "gradtape.checkpoint.roundings";
 const CHECKSUMS_KEY: &str = "gradtape.checkpoint.checksums";
 /// Hugging Face's transformers refuses a file whose metadata does not name the framework of its layouts.
 const FORMAT: (&str, &str) = ("format", "pt");
@@ -28,6 +30,7 @@ pub(super) struct Contents {
     pub(super) parts: Vec<String>,
     /// The variables that were left out.
     pub(super) base: Base,
+    pub(super) roundings: Roundings,
     pub(super) notes: Metadata,
 }
 
@@ -37,8 +40,11 @@ impl Contents {
         own.insert(VERSION_KEY.into(), VERSION.into());
         own.insert(PARTS_KEY.into(), json!(self.parts).to_string());
         own.insert(BASE_KEY.into(), json!(self.base.0).to_string());
+        if !self.roundings.is_empty() {
+            own.insert(ROUNDINGS_KEY.into(), json!(self.roundings).to_string());
+        }
         let mut notes = self.notes;
-        notes.retain(|key, _| !own.contains_key(key) && key != CHECKSUMS_KEY);
+        notes.retain(|key, _| !own.contains_key(key) && key != CHECKSUMS_KEY && key != ROUNDINGS_KEY);
         if !notes.contains_key(FORMAT.0) {
             own.insert(FORMAT.0.into(), FORMAT.1.into());
         }
@@ -76,10 +82,12 @@ impl Contents {
         let parts = serde_json::from_str(&parts).map_err(|_| corrupt(PARTS_KEY))?;
         let base = notes.remove(BASE_KEY).unwrap_or("{}".into());
         let base = Base(serde_json::from_str(&base).map_err(|_| corrupt(BASE_KEY))?);
+        let roundings = notes.remove(ROUNDINGS_KEY).unwrap_or("{}".into());
+        let roundings = serde_json::from_str(&roundings).map_err(|_| corrupt(ROUNDINGS_KEY))?;
         if let Some([own, _]) = checksums {
             notes.retain(|key, _| !own.contains_key(key) && key != CHECKSUMS_KEY);
         }
-        Ok(Self { parts, base, notes })
+        Ok(Self { parts, base, roundings, notes })
     }
 }
 

@@ -7,6 +7,7 @@ use super::health::Health;
 use super::metrics::{Totals, examples_in};
 use super::position::Position;
 use super::replicas::{Replicas, Spread};
+use super::roundings::{restore_roundings, roundings_of};
 use super::session::Session;
 use super::{Callback, EpochReport, Metrics, Run, Trainer, invalid};
 use crate::data::Loader;
@@ -73,6 +74,7 @@ impl<const N: usize> Session<'_, '_, N> {
         self.run.position = position.ok_or_else(|| invalid("the ranks run different versions of gradtape"))?;
         self.run.resumed = self.replicas().any(vec![self.run.resumed])?[0];
         self.follow_the_leaders_best()?;
+        self.follow_the_leaders_roundings()?;
         for notice in &self.run.notices {
             // A closed pipe is no reason to stop training.
             _ = writeln!(stderr(), "note: {notice}");
@@ -87,6 +89,14 @@ impl<const N: usize> Session<'_, '_, N> {
         let kept = self.trainer.step.replicas.share(&serde_json::json!(kept).to_string(), 0)?;
         let kept: Vec<String> = serde_json::from_str(&kept).unwrap_or_default();
         best.follow(|name, _| kept.iter().any(|it| it == name));
+        Ok(())
+    }
+
+    fn follow_the_leaders_roundings(&self) -> Result<()> {
+        let variables = self.checkpoint().variables();
+        let roundings = self.replicas().agree(roundings_of(&variables))?;
+        let roundings = self.replicas().share(&serde_json::json!(roundings).to_string(), 0)?;
+        restore_roundings(&variables, &serde_json::from_str(&roundings).unwrap_or_default());
         Ok(())
     }
 

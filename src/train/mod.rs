@@ -39,6 +39,7 @@ mod position;
 mod progress;
 mod replicas;
 mod resume;
+mod roundings;
 mod session;
 mod shards;
 mod step;

@@ -22,6 +22,7 @@ const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("Note", "tests/function"),
     ("Recall", "tests/function"),
     ("NewVariable", "tests/function"),
+    ("RoundRandomly", "tests/training/halves.rs"),
     ("SgdUpdate", "tests/training/optim"),
     ("AdamUpdate", "tests/training/optim"),
     ("RmsPropUpdate", "tests/training/optim"),

@@ -3,7 +3,7 @@
 use approx::assert_abs_diff_eq;
 use gradtape::data::{Loader, TensorDataset};
 use gradtape::device::{Device, ReplicaGroup};
-use gradtape::function::{Function, cond, scan, while_loop};
+use gradtape::function::{Function, Node, cond, scan, while_loop};
 use gradtape::nn::{BatchNorm, Conv2d, Flatten, GroupNorm, Linear, Lstm, RecurrentOptions, RmsNorm};
 use gradtape::nn::{Sequential, TransformerBlock};
 use gradtape::optim::{Adam, Optimizer, Sgd};
@@ -123,6 +123,12 @@ fn control_flow_carries_f32_eagerly_and_traced() -> Result<()> {
     let step = |[xs, w]: [&Tensor; 2]| value_and_grad(w, |w| model(xs, w));
     let (exact, eager) = (step([&xs, &w])?, autocast(BF16, || step([&xs, &w]))?);
     let traced = autocast(BF16, || function(step).call([&xs, &w]))?;
+    let graph =
+        autocast(BF16, || function(step).trace([&xs, &w]))?.optimized(&[xs.spec().clone(), w.spec().clone()])?;
+    let loops = graph.nodes().iter().filter(|node| ["Scan", "While"].contains(&node.op().name()));
+    let takes_halves =
+        |node: &Node| node.inputs().iter().any(|&x| graph.dtype(x) == BF16 && graph.shape(x) == [Some(4); 2]);
+    assert_eq!(Vec::from_iter(loops.map(takes_halves))[..2], [true; 2], "{graph}");
     assert_ne!(eager.1, exact.1);
     assert_near(&eager.1, &exact.1, 0.03);
     assert_near(&traced.0, &eager.0, 1e-5);

@@ -6,9 +6,11 @@ mod csv;
 mod data;
 mod files;
 mod generating;
+mod halves;
 mod job;
 mod killed;
 mod layers;
+mod lazy_rows;
 mod memory;
 #[path = "../io/mock.rs"]
 mod mock;

@@ -5,6 +5,7 @@
 mod algebra;
 mod branches;
 pub(super) mod decompose;
+mod narrowing;
 mod simplify;
 
 use std::sync::{Arc, PoisonError, RwLock};
@@ -74,6 +75,9 @@ pub fn register_pass(device_type: &str, pass: impl Pass) -> Result<()> {
 /// All the passes short of fusion.
 pub(super) fn optimize(original: &Graph, device_type: &str) -> Result<Graph> {
     let mut graph = simplify::simplify(branches::expanded(original)?.as_ref().unwrap_or(original), Folding::Always)?;
+    if let Some(hoisted) = narrowing::hoisted(&graph)? {
+        graph = simplify::simplify(&hoisted, Folding::Always)?;
+    }
     if device_type == "CPU" {
         graph = branches::flattened(graph)?;
     }
