@@ -9,6 +9,7 @@ use super::buffers::buffer_of;
 use super::custom::Request;
 use super::replicated::Replicated;
 use super::{CustomDevice, Device, DeviceCall, Executable, Operation, Program};
+use crate::eager::autocast::are_alike;
 use crate::eager::facts::{AxisMap, Crossing};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs, define_ops};
 use crate::error::{Code, Result, ensure, error};
@@ -172,7 +173,7 @@ fn components_in(attrs: &Attrs) -> Result<&[Device]> {
 fn infer_pack(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     let devices = components_in(attrs)?;
     ensure!(inputs.len() == devices.len(), "there are {} components for {} devices", inputs.len(), devices.len());
-    if inputs.iter().any(|&spec| spec != inputs[0]) {
+    if inputs.iter().any(|spec| spec.shape() != inputs[0].shape() || !are_alike(spec.dtype(), inputs[0].dtype())) {
         let each = inputs.iter().zip(devices).enumerate();
         let each: Vec<_> = each.map(|(at, (spec, on))| format!("{at}, for {}, is {spec}", on.0.name.short())).collect();
         return Err(error!(InvalidArgument, "the components must be alike, but component {}", each.join("; ")));

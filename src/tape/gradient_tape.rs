@@ -307,7 +307,7 @@ impl GradientTape {
 fn adds_up_by_rows(source: &Tensor) -> bool {
     let is_lazy = source.is_opaque() && Variable::from_handle(source).is_some_and(|it| it.has_lazy_rows());
     let is_recorded = || Audience::current().iter().flat_map(Audience::listening).any(|it| it.role != Role::Checker);
-    is_lazy && source.opaque_contents().is_none() && !Scope::is_active() && !is_recorded()
+    is_lazy && source.dtype().is_float() && source.opaque_contents().is_none() && !Scope::is_active() && !is_recorded()
 }
 
 impl Default for GradientTape {
