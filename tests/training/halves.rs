@@ -28,7 +28,8 @@ fn ones_for(model: &Linear) -> Gradients {
 
 #[test]
 fn steps_below_a_weights_precision_add_up() {
-    let optimizers: [fn(&Linear) -> Box<dyn Optimizer>; 3] = [
+    type NewOptimizer = fn(&Linear) -> Box<dyn Optimizer>;
+    let optimizers: [NewOptimizer; 3] = [
         |model| Box::new(AdamW::new(model, 1e-5)),
         |model| Box::new(Sgd::new(model, 2e-6).momentum(0.9)),
         |model| Box::new(RmsProp::new(model, 1e-5)),

@@ -67,7 +67,8 @@ fn it_has_higher_derivatives_and_may_be_tied() -> Result<()> {
 
 #[test]
 fn rows_that_a_step_did_not_use_stay_as_they_are() -> Result<()> {
-    let optimizers: [fn(&Embedding) -> Box<dyn Optimizer>; 3] = [
+    type NewOptimizer = fn(&Embedding) -> Box<dyn Optimizer>;
+    let optimizers: [NewOptimizer; 3] = [
         |table| Box::new(AdamW::new(table, 0.1)),
         |table| Box::new(Sgd::new(table, 0.1).momentum(0.9).weight_decay(0.1)),
         |table| Box::new(RmsProp::new(table, 0.1).momentum(0.5)),
