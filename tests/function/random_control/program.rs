@@ -177,8 +177,10 @@ impl World {
             Statement::Binary(op, a, b) => vec![BINARY[*op](&r[*a], &r[*b])],
             Statement::Constant(value) => vec![Tensor::new([*value, 0.0])],
             Statement::Halves(half, a, b) => {
-                // No derivative is a sum of halves, whose rounding would depend on the order of its terms.
-                vec![(r[*a].cast(*half) * r[*b].cast(*half).tanh().stop_gradient()).cast(DType::F64)]
+                // No derivative is a sum of halves, whose rounding would depend on the order of its terms. That includes
+                // a sum over lanes, so each lane gets a copy of its own.
+                let own = r[0].gt(0.0).select(&r[*a], &r[*a]);
+                vec![(own.cast(*half) * r[*b].cast(*half).tanh().stop_gradient()).cast(DType::F64)]
             }
             Statement::Read => vec![self.weight.read().sin()],
             Statement::Assign(a) => {
