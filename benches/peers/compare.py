@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 from collections.abc import Callable
@@ -22,7 +21,13 @@ PAGE = ROOT / "docs" / "performance.md"
 CHART = ROOT / "docs" / "performance.svg"
 GENERATED = re.compile(r"(<!-- compare.py begins -->\n).*(<!-- compare.py ends -->)", re.DOTALL)
 
-WORKLOADS = ["chain", "pointwise", "mlp", "cnn", "lstm", "gpt", "pinn", "per_example"]
+SMALL = ["chain", "pointwise", "mlp", "cnn", "lstm", "gpt", "pinn", "per_example"]
+MODELS = ["decode", "lora", "resnet", "decode_bf16", "lora_bf16", "resnet_bf16"]
+LOOPS = ["leapfrog", "kalman", "predator", "kepler"]
+WORKLOADS = SMALL + MODELS + LOOPS
+# The workloads that only one of our engines and one peer run, and that peer's script for them.
+PAIRS = dict.fromkeys(MODELS, ("gradtape", "pytorch", "time_models.py"))
+PAIRS |= dict.fromkeys(LOOPS, ("gradtape-traced", "jax-jit", "time_loops.py"))
 # Each of our engines, with the peers that it is compared to.
 RIVALS = {
     "gradtape": ["pytorch", "candle", "burn", "tensorflow"],
@@ -50,7 +55,7 @@ class Results:
 
     def value(self, engine: str, workload: str, field: str) -> float | None:
         values = [row[field] for row in self.rows.get((engine, workload), []) if row.get(field) is not None]
-        return statistics.median(values) if values else None
+        return min(values) if values else None
 
     def ratio(self, ours: str, peer: str, workload: str) -> float | None:
         theirs, own = self.value(peer, workload, "ms"), self.value(ours, workload, "ms")
@@ -70,11 +75,19 @@ def built(*arguments: str) -> str:
 
 def command_for(engine: str, peers_target: Path) -> list[str]:
     if engine in RIVALS:
-        return [built("bench", "--features", "pjrt", "--bench", "workloads", "--no-run"), "--engine", engine]
+        return [built("bench", "--features", "pjrt,jit", "--bench", "workloads", "--no-run"), "--engine", engine]
     if engine in SCRIPTS:
         return [sys.executable, *SCRIPTS[engine].split()]
     manifest = HERE / engine / "Cargo.toml"
     return [built("build", "--release", f"--manifest-path={manifest}", f"--target-dir={peers_target.resolve()}")]
+
+
+def taking_part(commands: dict[str, list[str]], workload: str) -> list[tuple[str, list[str]]]:
+    if workload not in PAIRS:
+        return list(commands.items())
+    ours, peer, script = PAIRS[workload]
+    pair = [(ours, commands.get(ours, [])), (peer, [sys.executable, script])]
+    return [(engine, command) for engine, command in pair if engine in commands]
 
 
 def measure(commands: dict[str, list[str]], workloads: list[str], rounds: int) -> tuple[Rows, list[str]]:
@@ -82,7 +95,7 @@ def measure(commands: dict[str, list[str]], workloads: list[str], rounds: int) -
     rows: Rows = {}
     failures = []
     for workload in workloads:
-        for engine, command in list(commands.items()) * rounds:
+        for engine, command in taking_part(commands, workload) * rounds:
             run = subprocess.run([*command, workload], cwd=HERE, check=False, capture_output=True, text=True)
             if run.returncode != 0:
                 failures.append(f"{engine} on {workload}")
@@ -107,20 +120,20 @@ def table(title: str, engines: list[str], workloads: list[str], cell: Callable[[
 
 
 def tables(results: Results) -> str:
-    def of_field(title: str, field: str) -> str:
-        return table(title, results.engines, results.workloads, lambda e, w: results.value(e, w, field))
-
-    ratios = [
-        table(f"The peer's time divided by {ours}'s", peers, results.workloads, partial(results.ratio, ours))
-        for ours in RIVALS
-        if (peers := results.peers_of(ours))
+    pairs = {f"{peer} ÷ {ours}": (ours, peer) for ours in RIVALS for peer in results.peers_of(ours)}
+    ratios = table(
+        "The peer's time divided by ours", [*pairs], results.workloads, lambda it, w: results.ratio(*pairs[it], w)
+    )
+    fields = {
+        "ms": "Milliseconds a step",
+        "first_ms": "Milliseconds for the first step",
+        "peak_mb": "Peak memory above the idle process, in MiB",
+    }
+    others = [
+        table(title, results.engines, results.workloads, partial(results.value, field=field))
+        for field, title in fields.items()
     ]
-    fields = [
-        of_field("Milliseconds a step", "ms"),
-        of_field("Milliseconds for the first step", "first_ms"),
-        of_field("Peak memory above the idle process, in MiB", "peak_mb"),
-    ]
-    return "\n".join(ratios + fields)
+    return "\n".join([ratios, *others] if pairs else others)
 
 
 def draw(results: Results) -> None:
@@ -131,14 +144,15 @@ def draw(results: Results) -> None:
     chart, panels = plt.subplots(len(compared), figsize=(9, 3.2 * len(compared)), squeeze=False, layout="constrained")
     for (panel,), ours in zip(panels, compared, strict=True):
         peers = results.peers_of(ours)
+        names = [name for name in results.workloads if results.value(ours, name, "ms")]
         width = 0.8 / len(peers)
         for index, peer in enumerate(peers):
-            ratios = {x: r for x, name in enumerate(results.workloads) if (r := results.ratio(ours, peer, name))}
+            ratios = {x: r for x, name in enumerate(names) if (r := results.ratio(ours, peer, name))}
             places = [x - 0.4 + (index + 0.5) * width for x in ratios]
             bars = panel.bar(places, [ratio - 1 for ratio in ratios.values()], width, bottom=1, label=peer)
             panel.bar_label(bars, [f"{r:.0f}" if r >= 10 else f"{r:.1f}" for r in ratios.values()], fontsize=7)
         panel.set(yscale="log", title=f"The peer's time divided by {ours}'s")
-        panel.set_xticks(range(len(results.workloads)), results.workloads)
+        panel.set_xticks(range(len(names)), names, fontsize=7)
         panel.yaxis.set_major_formatter("{x:g}×")
         panel.axhline(1, color="black", linewidth=0.8)
         panel.spines[["top", "right"]].set_visible(False)
@@ -148,7 +162,7 @@ def draw(results: Results) -> None:
 
 def write(results: Results, machine: str, rounds: int) -> None:
     draw(results)
-    source = f"the median of {rounds} rounds" if rounds > 1 else "from one round"
+    source = f"the best of {rounds} rounds" if rounds > 1 else "from one round"
     method = f"Measured on {machine}, with {os.cpu_count()} cores. Each figure is {source}."
     section = f"{method}\n\n![Each peer's time divided by gradtape's]({CHART.name})\n\n{tables(results)}\n"
     PAGE.write_text(GENERATED.sub(lambda found: found[1] + section + found[2], PAGE.read_text()))
@@ -158,7 +172,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
-    parser.add_argument("--rounds", type=int, default=1, help="how many times each engine takes its turn")
+    parser.add_argument("--rounds", type=int, default=3, help="how many times each engine takes its turn")
     parser.add_argument("--peers-target", type=Path, default=ROOT / "target" / "peers", help="for candle and burn")
     parser.add_argument("--write", metavar="CPU", help=f"update {PAGE.name} and its chart, naming this processor")
     args = parser.parse_args()

@@ -180,6 +180,23 @@ pub(crate) fn run_inferred(
     results.map_err(|error| if op.composite().is_some() { error } else { of_call(op, inputs, error) })
 }
 
+/// An elementwise op on half floats and f32 scalars, rounded to `dtype`, with no f32 copy of the whole. `None` if
+/// anything would see its inputs converted, or the op refuses them.
+#[track_caller]
+pub(crate) fn run_beside_f32(op: &'static Op, inputs: &mut [Input], dtype: DType) -> Option<Tensor> {
+    let is_seen = Audience::current().is_some() || Scope::is_active() || op.has_registered_kernel();
+    if is_seen || inputs.iter().any(|input| input.is_opaque()) {
+        return None;
+    }
+    let (attrs, line) = (&Attrs::new(), Location::caller());
+    let specs = Vec::from_iter(inputs.iter().map(|input| input.spec().with_dtype(DType::F32)));
+    let outputs = &[op.output_specs(&Vec::from_iter(&specs), attrs).ok()?[0].with_dtype(dtype)];
+    let mut results =
+        Call { op, inputs, attrs, outputs, line, audience: None }.widened(|call| call.run_kernel()).ok()?;
+    pass_on_lineage(op, inputs, &mut results);
+    results.pop()
+}
+
 /// Marks the outputs as descending from whatever the inputs do. A tape uses the mark to notice work that was done on
 /// another thread, where it could not record.
 #[inline(always)]

@@ -25,7 +25,7 @@ mod widening;
 pub(crate) use attrs::attrs;
 pub use attrs::{Attr, AttrType, Attrs, Object};
 pub(crate) use call::by_float;
-pub(crate) use execute::{execute, refuse, run, run_all, run_inferred, run_with_optional, try_run};
+pub(crate) use execute::{execute, refuse, run, run_all, run_beside_f32, run_inferred, run_with_optional, try_run};
 pub use facts::{Batch, Forward};
 pub(crate) use family::define_ops;
 pub(crate) use narrowed::Narrowed;

@@ -3,6 +3,7 @@
 use num_complex::Complex;
 
 use crate::eager::pointwise::Signature;
+use crate::eager::run_beside_f32;
 use crate::eager::{Attrs, Input, Op, attrs, execute, run, run_all};
 use crate::error::{OrPanic, Result, ensure};
 use crate::tensor::{AnyElement, Convert, DType, Tensor, with_element};
@@ -223,6 +224,10 @@ fn with_unrounded(op: &'static Op, inputs: &[Input], scalars: &[Option<f64>]) ->
     if !scalars.iter().flatten().any(is_lost) {
         return None;
     }
+    let result_dtype = if compares { DType::Bool } else { dtype };
+    if let Some(result) = run_beside_f32(op, &mut with_f32_scalars(inputs, scalars, false)?, result_dtype) {
+        return Some(result);
+    }
     let result = run_all(op, unrounded(inputs, scalars)?, attrs!()).or_panic().remove(0);
     Some(if compares { result } else { result.into_dtype(dtype) })
 }
@@ -230,12 +235,21 @@ fn with_unrounded(op: &'static Op, inputs: &[Input], scalars: &[Option<f64>]) ->
 /// The inputs as f32, with the scalars among them as they were given. `None` unless all are one kind of half float.
 #[track_caller]
 pub(super) fn unrounded<'a>(inputs: &[Input], scalars: &[Option<f64>]) -> Option<Vec<Input<'a>>> {
+    with_f32_scalars(inputs, scalars, true)
+}
+
+#[track_caller]
+fn with_f32_scalars<'a>(inputs: &[Input], scalars: &[Option<f64>], widen: bool) -> Option<Vec<Input<'a>>> {
     if inputs.iter().any(|input| !input.dtype().is_half() || input.dtype() != inputs[0].dtype()) {
         return None;
     }
     let mut wide = Vec::new();
     for (input, scalar) in inputs.iter().zip(scalars) {
-        wide.push(Input::Owned(if let Some(value) = *scalar { Tensor::new(value as f32) } else { input.widened() }));
+        wide.push(Input::Owned(match *scalar {
+            Some(value) => Tensor::new(value as f32),
+            None if widen => input.widened(),
+            None => Tensor::clone(input),
+        }));
     }
     Some(wide)
 }

@@ -181,6 +181,17 @@ fn large_inputs_give_the_rounded_f32_result() {
 }
 
 #[test]
+fn a_scalar_beside_a_large_tensor_gives_the_same_with_and_without_a_tape() {
+    for (dtype, _) in HALVES {
+        let x = Rng::new(0).normal([301, 515], dtype).t();
+        let results = || [&x * 0.1, 1e-3 / &x, x.lt(1e-45)];
+        let (unobserved, tape) = (results(), GradientTape::new());
+        tape.watch(&x);
+        assert_eq!(unobserved, results());
+    }
+}
+
+#[test]
 fn a_traced_chain_of_half_floats_is_fused_and_rounds_as_eager_code_does() {
     for (dtype, _) in HALVES {
         let inputs = [0, 1].map(|seed| Rng::new(seed).normal([3000], dtype));
