@@ -249,3 +249,36 @@ fn a_tape_of_scalars_takes_32_bytes_an_op_and_is_reused() {
     power();
     assert_eq!(ALLOCATIONS.get() - allocations, 2, "only the inputs and the gradient are new");
 }
+
+#[test]
+fn a_traced_loop_on_small_tensors_allocates_nothing_at_a_step_and_is_freed_with_its_function() {
+    use gradtape::function::{scan, while_loop};
+    let (rng, matrix) = (Rng::new(0), Tensor::new([[2.0, 0.5], [0.5, 1.0]]));
+    let step = |x: &Tensor| matrix.solve(x.softmax(0) * x.sum(..)).map(|it| it.tanh() + x.flip(0) * 0.5);
+    let scanned = |x: &Tensor, xs: &Tensor| {
+        let noisy = |x: Tensor, _| Ok((step(&x)? + rng.normal([2], DType::F64), x.max(..)));
+        grad(x, |x| scan(x.clone(), xs.clone(), noisy).map(|(_, ys)| ys.sum(..)))
+    };
+    let counted = |x: &Tensor, xs: &Tensor| {
+        let (count, next) = (xs.sum(..), |(at, x): (Tensor, Tensor)| Ok((at + 1.0, step(&x)?)));
+        grad(x, |x| while_loop((Tensor::new(0.0), x.clone()), |(at, _)| at.lt(&count), next).map(|it| it.1.sum(..)))
+    };
+    let mapped = |x: &Tensor, xs: &Tensor| vmap(Tensor::stack(&[x, &-x], 0), |x| counted(&x, xs));
+
+    type Loop<'a> = &'a dyn Fn(&Tensor, &Tensor) -> gradtape::Result<Tensor>;
+    for body in [&scanned as Loop, &counted, &mapped] {
+        let (x, xs) = (Tensor::new([0.3, 0.7]), Tensor::ones([5000], DType::F64));
+        let allocations_of_a_second_call = || {
+            let traced = function(|[x, xs]| body(x, xs));
+            traced.call([&x, &xs]).unwrap();
+            let before = ALLOCATIONS.get();
+            traced.call([&x, &xs]).unwrap();
+            ALLOCATIONS.get() - before
+        };
+        let allocations = allocations_of_a_second_call();
+        assert!(allocations < 500, "{allocations} allocations");
+        let before = LIVE_BYTES.get();
+        allocations_of_a_second_call();
+        assert!(LIVE_BYTES.get() - before < 2048, "{} bytes were left", LIVE_BYTES.get() - before);
+    }
+}

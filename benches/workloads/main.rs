@@ -4,6 +4,7 @@
 mod compiled;
 mod data;
 mod llama;
+mod loops;
 mod models;
 mod published;
 mod resnet;
@@ -14,6 +15,7 @@ use std::hint::black_box;
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use data::Data;
+use loops::LOOPS;
 use models::{WORKLOADS, Workload};
 use published::PUBLISHED;
 
@@ -27,7 +29,7 @@ const ENGINES: [&str; 4] = ["gradtape", TRACED, compiled::PJRT, compiled::HOST_S
 #[derive(Parser)]
 struct Options {
     /// Which to run [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().chain(&PUBLISHED).map(|(name, _)| name)))]
+    #[arg(value_parser = PossibleValuesParser::new(WORKLOADS.iter().chain(&LOOPS).chain(&PUBLISHED).map(|(name, _)| name)))]
     workloads: Vec<String>,
     /// How to run them
     #[arg(long, value_parser = ENGINES, default_values = ENGINES)]
@@ -46,7 +48,7 @@ struct Options {
 fn main() {
     let options = Options::parse();
     let is_chosen = |name: &str| options.workloads.is_empty() || options.workloads.iter().any(|it| it == name);
-    for (name, build) in WORKLOADS.into_iter().chain(PUBLISHED).filter(|(name, _)| is_chosen(name)) {
+    for (name, build) in WORKLOADS.into_iter().chain(LOOPS).chain(PUBLISHED).filter(|(name, _)| is_chosen(name)) {
         let is_eager_only = PUBLISHED.iter().any(|(published, _)| *published == name);
         for engine in options.engine.iter().filter(|engine| *engine == ENGINES[0] || !is_eager_only) {
             #[cfg(feature = "pjrt")]

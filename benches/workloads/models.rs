@@ -24,6 +24,12 @@ pub struct Workload {
 }
 
 impl Workload {
+    /// A step that changes nothing, and is written the same way for tracing.
+    #[allow(dead_code)]
+    pub fn of(inputs: Vec<Tensor>, step: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static) -> Self {
+        Self { inputs, step: Box::new(step), rolled: None, trains: false }
+    }
+
     /// A training step that does not return its gradients, as the peers' do not. A compiler then need not store them.
     #[allow(dead_code)]
     pub fn loss_only(self) -> Self {

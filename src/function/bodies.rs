@@ -19,7 +19,7 @@ pub(super) fn infer_body(attrs: &Attrs, name: &str, arguments: &[&Spec]) -> Resu
 }
 
 /// The attributes of a `Scan`, besides its body.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct ScanForm {
     pub(super) carried: usize,
     pub(super) scanned: usize,

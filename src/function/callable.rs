@@ -5,16 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use super::cache::Cache;
 use super::definition::{CPU, Function};
-use super::fusion::{self, Compiled};
+use super::fusion;
 use super::graph::{Graph, Node};
 use super::program::Programs;
 use super::skeleton::take_apart;
 use super::tensors::Returned;
 use super::tracer::{self, Body, Captures, lineage};
-use super::{inference, passes};
+use super::{inference, passes, small_loops};
 use crate::device::Device;
 use crate::eager::backend::owner;
 use crate::eager::context::{Modes, Stage};
+use crate::eager::facts::CallSpec;
 use crate::eager::observers::{self, Audience};
 use crate::eager::{Line, Scope, autocast};
 use crate::error::{Result, error};
@@ -34,11 +35,9 @@ struct Prepared {
 
 /// A function made ready for one type of device.
 pub(super) struct Plan {
-    graph: Graph,
+    pub(super) graph: Graph,
     /// The same, fused for the built-in kernels.
     fused: OnceLock<Result<Graph>>,
-    /// For the body of a scan: the graph as a loop on scalars, and the constants that it reads.
-    pub(super) on_scalars: Option<(Compiled, Vec<Tensor>)>,
     /// For each output: whether a gradient could pass to it from an argument, and from a variable.
     descent: Vec<[bool; 2]>,
 }
@@ -129,11 +128,13 @@ impl Function {
     pub(super) fn plan(&self, device_type: &str) -> Result<Arc<Plan>> {
         let make = || {
             let _unseen = (observers::mute(), Scope::enter(None), autocast::suspend());
-            let graph = passes::optimize(self.graph(), device_type)?;
-            let constants = || graph.constants().map(|(_, tensor)| tensor.clone()).collect();
-            let on_scalars =
-                Compiled::of_scalars(&graph).filter(|_| self.stays_in_main_memory()).map(|it| (it, constants()));
-            let plan = Plan { graph, fused: OnceLock::new(), on_scalars, descent: self.graph().descent() };
+            let is_a_small_loop = |node: &Node| {
+                let takes =
+                    |call: &CallSpec| small_loops::takes(node.op, call.attrs, call.inputs, call.outputs, node.line);
+                device_type == CPU && self.graph().with_call_spec(node, takes)
+            };
+            let graph = passes::optimize(self.graph(), device_type, &is_a_small_loop)?;
+            let plan = Plan { graph, fused: OnceLock::new(), descent: self.graph().descent() };
             Ok((device_type.to_owned(), Arc::new(plan)))
         };
         self.derived::<Prepared>().plans.get_or_make(|known| known == device_type, make)

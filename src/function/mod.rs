@@ -27,6 +27,7 @@ mod passes;
 mod program;
 mod prune;
 mod skeleton;
+mod small_loops;
 mod spread;
 mod tensors;
 mod traced;

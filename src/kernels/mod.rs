@@ -17,6 +17,7 @@ pub(crate) mod pool;
 pub(crate) mod pooling;
 pub(crate) mod program;
 pub(crate) mod random;
+pub(crate) mod registers;
 pub(crate) mod rows;
 pub(crate) mod simd;
 pub(crate) mod stored;

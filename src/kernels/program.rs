@@ -28,23 +28,6 @@ pub(crate) struct Program {
     pub(crate) temporaries: usize,
 }
 
-/// One element in memory for each step of a loop, and the register that it goes to or comes from.
-pub(crate) struct Column {
-    pub(crate) start: *mut u8,
-    /// In bytes.
-    pub(crate) stride: isize,
-    pub(crate) register: usize,
-}
-
-/// What a loop on scalars does around each run of its program.
-#[derive(Default)]
-pub(crate) struct Traffic {
-    pub(crate) loads: Vec<Column>,
-    pub(crate) stores: Vec<Column>,
-    /// After the stores, the first registers take the values of these.
-    pub(crate) carried: Vec<usize>,
-}
-
 impl Instruction {
     #[inline(always)]
     fn pointers(&self, table: &[*mut u8]) -> [*mut u8; MOST_OPERANDS] {
@@ -108,43 +91,6 @@ impl Program {
                 unsafe { (it.body)(&it.pointers(&table)[..it.registers.len()], run.min(len - start)) };
             }
             table.iter_mut().zip(&self.sizes).for_each(|(pointer, size)| *pointer = pointer.wrapping_add(run * size));
-        }
-    }
-
-    /// Runs `steps` times on one element, which each register keeps in the first bytes of its cell.
-    ///
-    /// # Safety
-    /// The cells must hold the types that the loops expect, and each column be valid for `steps` elements.
-    pub(crate) unsafe fn repeat(&self, steps: usize, cells: &mut [WidestElement], traffic: &Traffic) {
-        let table: Vec<*mut u8> = cells.iter_mut().map(|cell| std::ptr::from_mut(cell).cast()).collect();
-        let calls: Vec<_> =
-            self.instructions.iter().map(|it| (it.body, it.pointers(&table), it.registers.len())).collect();
-        let mut carried = vec![0; traffic.carried.len()];
-        // SAFETY: passed on to the caller. The cells are reached only through `table`.
-        unsafe {
-            for step in 0..steps as isize {
-                for it in &traffic.loads {
-                    copy(it.start.offset(step * it.stride), table[it.register], self.sizes[it.register]);
-                }
-                calls.iter().for_each(|(body, pointers, count)| body(&pointers[..*count], 1));
-                for it in &traffic.stores {
-                    copy(table[it.register], it.start.offset(step * it.stride), self.sizes[it.register]);
-                }
-                carried.iter_mut().zip(&traffic.carried).for_each(|(it, &from)| *it = *table[from].cast::<u64>());
-                carried.iter().zip(&table).for_each(|(&it, &to)| to.cast::<u64>().write(it));
-            }
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
-    // SAFETY: the caller's. Constant sizes spare a call of `memcpy`.
-    unsafe {
-        match size {
-            8 => to.copy_from_nonoverlapping(from, 8),
-            4 => to.copy_from_nonoverlapping(from, 4),
-            _ => to.copy_from_nonoverlapping(from, size),
         }
     }
 }

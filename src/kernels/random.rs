@@ -42,6 +42,12 @@ pub(crate) fn words([a, b, c, d]: [u32; 4]) -> [u64; 2] {
     [u64::from(a) | u64::from(b) << 32, u64::from(c) | u64::from(d) << 32]
 }
 
+/// One of the 64-bit words of the stream `[key, draw]`.
+#[inline(always)]
+pub(crate) fn word_at([key, draw]: [u64; 2], position: u64) -> u64 {
+    words(philox(key, [position / 2, draw]))[position as usize % 2]
+}
+
 /// Two values in [0, 1), with all 53 bits random.
 #[inline(always)]
 pub(crate) fn uniform_f64(block: [u32; 4]) -> [f64; 2] {

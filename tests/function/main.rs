@@ -14,6 +14,7 @@ mod passes;
 mod programs;
 mod random_control;
 mod sharing;
+mod small_loops;
 mod stripes;
 mod tracing;
 #[cfg(feature = "train")]

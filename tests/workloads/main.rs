@@ -6,6 +6,8 @@
 mod data;
 #[path = "../../benches/workloads/llama.rs"]
 mod llama;
+#[path = "../../benches/workloads/loops.rs"]
+mod loops;
 #[path = "../../benches/workloads/models.rs"]
 mod models;
 #[path = "../../benches/workloads/published.rs"]
@@ -31,6 +33,24 @@ fn each_workload_matches_pytorch() {
 #[test]
 fn each_workload_matches_pytorch_when_traced() {
     check_on(models::Workload::traced);
+}
+
+/// For each workload, the sum and the sum of squares of the first result of `benches/peers/time_loops.py`.
+#[test]
+fn each_loop_matches_jax_when_traced() {
+    let expected = [
+        [6.797598507069239, 11.070439092906975],
+        [679.0996239298313, 233276.54374576348],
+        [-10.550491028973276, 214.0820049734578],
+        [11770.775833538655, 15419.26979504072],
+    ];
+    for ((name, build), wanted) in loops::LOOPS.into_iter().zip(expected) {
+        let models::Workload { inputs, step, .. } = build(&data::Data::new(1.0)).traced();
+        let result = step(&inputs).unwrap().remove(0);
+        for (got, want) in [result.sum(..).item::<f64>(), result.square().sum(..).item()].into_iter().zip(wanted) {
+            assert!((got / want - 1.0).abs() < 1e-9, "{name}: {got}, but JAX gives {want}");
+        }
+    }
 }
 
 fn check_on(engine: fn(models::Workload) -> models::Workload) {

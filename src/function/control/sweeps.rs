@@ -13,6 +13,7 @@ use crate::error::{Result, ensure};
 use crate::function::Function;
 use crate::function::bodies::{ScanForm, body, infer_body};
 use crate::function::graph::{Graph, Node, Value};
+use crate::function::small_loops;
 use crate::function::tracer::{self, Body};
 use crate::tensor::{DType, Spec, Tensor};
 
@@ -101,7 +102,7 @@ pub(super) fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 }
 
 pub(super) fn kernel(call: &mut Call) -> Result<Vec<Tensor>> {
-    carry_out(take_inputs(call), body(call.attrs, "body")?)
+    small_loops::run(call).map_or_else(|| carry_out(take_inputs(call), body(call.attrs, "body")?), Ok)
 }
 
 /// The top level is not optimised, since its lengths are not those of the trace. The scans' bodies are.

@@ -10,11 +10,12 @@ use super::journal::{blank, noting, recalling};
 use super::replayed::{self, replay_of};
 use super::scan::scan_tensors;
 use super::{checkpoints, sweeps};
-use crate::eager::{AttrType, Attrs, Composite, Flow, Line, Op, Primitive, attrs, autocast, define_ops};
+use crate::eager::{AttrType, Attrs, Call, Composite, Flow, Line, Op, Primitive, attrs, autocast, define_ops};
 use crate::error::{Fallible, Result, ensure};
 use crate::function::Function;
 use crate::function::bodies::{body, infer_body};
 use crate::function::skeleton::Skeleton;
+use crate::function::small_loops;
 use crate::function::tensors::{Returned, Tensors};
 use crate::function::tracer::{self, Body};
 use crate::tape::Derivatives;
@@ -22,7 +23,7 @@ use crate::tensor::{Spec, Tensor};
 
 define_ops!(
     /// Both functions take all the inputs, and return new values for the first few. `condition` then returns its bool.
-    static WHILE: Op = Op::new("While", 0..=usize::MAX, infer, |call| carry_out(take_inputs(call), call.attrs))
+    static WHILE: Op = Op::new("While", 0..=usize::MAX, infer, kernel)
         .with_attrs(&[("condition", AttrType::Object), ("body", AttrType::Object)])
         .with_primitive(|_, attrs| {
             (body(attrs, "condition").ok()?.graph().outputs.len() == 1).then_some(Primitive::While)
@@ -113,6 +114,10 @@ fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     ensure!(fits && predicate.is_some(), "the condition and the body must return new values for the first inputs");
     predicate.iter().try_for_each(check_predicate)?;
     Ok(carried)
+}
+
+fn kernel(call: &mut Call) -> Result<Vec<Tensor>> {
+    small_loops::run(call).map_or_else(|| carry_out(take_inputs(call), call.attrs), Ok)
 }
 
 fn carry_out(mut state: Vec<Tensor>, attrs: &Attrs) -> Result<Vec<Tensor>> {

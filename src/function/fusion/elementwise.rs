@@ -1,4 +1,4 @@
-//! Elementwise ops of one shape as a single pass over memory, and a scan of scalars as a single loop.
+//! Elementwise ops of one shape as a single pass over memory.
 
 use std::sync::Arc;
 
@@ -9,11 +9,10 @@ use super::groups::{Fusion, Group};
 use crate::eager::pointwise::{SMALLEST_WORTH_REUSING, allocate_like_inputs};
 use crate::eager::{AttrType, Attrs, Call, Op, attrs};
 use crate::error::Result;
-use crate::function::bodies::{self, ScanForm};
-use crate::function::definition::{CPU, Function};
+use crate::function::definition::Function;
 use crate::function::graph::{Graph, Node};
 use crate::kernels::loops::Loop;
-use crate::kernels::program::{Column, Instruction, Program, Traffic};
+use crate::kernels::program::{Instruction, Program};
 use crate::kernels::tiles::{self, Strided};
 use crate::tensor::{Spec, Tensor};
 
@@ -62,10 +61,8 @@ fn loop_of(graph: &Graph, node: &Node) -> Option<(Loop, usize)> {
 }
 
 /// An elementwise graph as a program. Its registers are the parameters, the constants, and then the outputs.
-pub(in crate::function) struct Compiled {
+struct Compiled {
     program: Program,
-    /// The register of each output.
-    outputs: Vec<usize>,
     cost: usize,
 }
 
@@ -93,18 +90,7 @@ impl Compiled {
             }
             cost += its_cost;
         }
-        Some(Self {
-            program,
-            outputs: graph.outputs.iter().map(|it| registers[it.index()]).collect::<Option<_>>()?,
-            cost,
-        })
-    }
-
-    /// The program of a graph that holds nothing but elementwise ops on scalars.
-    pub(in crate::function) fn of_scalars(graph: &Graph) -> Option<Self> {
-        let is_plain = graph.constants().all(|(_, tensor)| !tensor.is_opaque());
-        (is_plain && graph.specs.iter().all(|spec| spec.rank() == 0 && spec.dtype().is_real()))
-            .then(|| Self::new(graph))?
+        Some(Self { program, cost })
     }
 }
 
@@ -138,42 +124,4 @@ fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
         });
     }
     Ok(outputs)
-}
-
-/// The outputs of a `Scan`, if its body is elementwise on scalars.
-pub(in crate::function) fn scan_scalars(call: &Call) -> Result<Option<Vec<Tensor>>> {
-    let ScanForm { carried, scanned, reverse } = ScanForm::of(call.attrs);
-    let body = bodies::body(call.attrs, "body")?;
-    if !body::has_plain_kernels(body) {
-        return Ok(None);
-    }
-    let (plan, steps) = (body.plan(CPU)?, call.input(carried).shape()[0]);
-    let Some((Compiled { program, outputs: registers, .. }, constants)) =
-        plan.on_scalars.as_ref().filter(|_| !call.inputs().any(Tensor::is_opaque))
-    else {
-        return Ok(None);
-    };
-
-    let mut cells = vec![0; program.sizes.len() + program.temporaries];
-    for (cell, scalar) in cells.iter_mut().zip(call.inputs().chain(constants)).filter(|it| it.1.rank() == 0) {
-        bytemuck::bytes_of_mut(cell)[..scalar.dtype().size()].copy_from_slice(scalar.as_bytes());
-    }
-    let column = |start: *mut u8, tensor: &Tensor, register| {
-        let stride = tensor.strides()[0] * tensor.dtype().size() as isize;
-        let last = start.wrapping_offset((steps as isize - 1) * stride);
-        if reverse { Column { start: last, stride: -stride, register } } else { Column { start, stride, register } }
-    };
-    let mut traffic = Traffic { carried: registers[..carried].to_vec(), ..Traffic::default() };
-    traffic
-        .loads
-        .extend((carried..carried + scanned).map(|i| column(call.input(i).as_ptr().cast_mut(), call.input(i), i)));
-    let mut stacked = call.outputs[carried..].iter().map(Tensor::allocate).collect::<Result<Vec<_>>>()?;
-    let stored = registers[carried..].iter().copied();
-    traffic
-        .stores
-        .extend(stacked.iter_mut().zip(stored).map(|(out, register)| column(out.as_mut_ptr(), out, register)));
-    // SAFETY: inference matched the inputs and outputs to the body, and each column has `steps` elements.
-    unsafe { program.repeat(steps, &mut cells, &traffic) };
-    let finals = cells.iter().zip(&call.outputs[..carried]).map(|(&bits, spec)| Tensor::from_bits(bits, spec.dtype()));
-    Ok(Some(finals.chain(stacked).collect()))
 }

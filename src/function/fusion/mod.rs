@@ -6,7 +6,6 @@ mod elementwise;
 mod groups;
 mod stripes;
 
-pub(super) use elementwise::{Compiled, scan_scalars};
 #[cfg(feature = "testing")]
 pub(crate) use stripes::stripe_ways;
 

@@ -12,10 +12,11 @@ use crate::ops::compare::SELECT;
 const MOST_NODES: usize = 24;
 const MOST_ELEMENTS: usize = 64;
 
-/// Replaces the ops that exist for the sake of derivatives, or of stored graphs.
-pub(super) fn expanded(graph: &Graph) -> Result<Option<Graph>> {
+/// Replaces the ops that exist for the sake of derivatives, or of stored graphs. A map stays whole if it `may_stay`.
+pub(super) fn expanded(graph: &Graph, may_stay: &dyn Fn(&Node) -> bool) -> Result<Option<Graph>> {
     let is_transient = |node: &Node| match node.flow() {
-        Some(Flow::Map | Flow::Derivative) => true,
+        Some(Flow::Map) => !may_stay(node),
+        Some(Flow::Derivative) => true,
         Some(Flow::Scan) => node.attrs.bool("history"),
         Some(Flow::Cond | Flow::While | Flow::Sweeps | Flow::Reenact) | None => false,
     };

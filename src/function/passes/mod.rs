@@ -11,7 +11,7 @@ mod simplify;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::folding::Folding;
-use super::graph::Graph;
+use super::graph::{Graph, Node};
 use crate::error::{Result, ensure, error};
 
 /// A rewriting of graphs, for [`register_pass`].
@@ -72,9 +72,10 @@ pub fn register_pass(device_type: &str, pass: impl Pass) -> Result<()> {
     Ok(())
 }
 
-/// All the passes short of fusion.
-pub(super) fn optimize(original: &Graph, device_type: &str) -> Result<Graph> {
-    let mut graph = simplify::simplify(branches::expanded(original)?.as_ref().unwrap_or(original), Folding::Always)?;
+/// All the passes short of fusion. They expand each map, unless it `may_stay`.
+pub(super) fn optimize(original: &Graph, device_type: &str, may_stay: &dyn Fn(&Node) -> bool) -> Result<Graph> {
+    let mut graph =
+        simplify::simplify(branches::expanded(original, may_stay)?.as_ref().unwrap_or(original), Folding::Always)?;
     if let Some(hoisted) = narrowing::hoisted(&graph)? {
         graph = simplify::simplify(&hoisted, Folding::Always)?;
     }

@@ -21,6 +21,7 @@ use crate::function::control::scan::run::{infer_steps, slices_of};
 use crate::function::control::scan::{SCAN, scan_tensors};
 use crate::function::control::threading::{Gradients, threaded};
 use crate::function::graph::{Graph, Node};
+use crate::function::small_loops;
 use crate::function::tracer::{self, Body, Captures, Trace};
 use crate::gradients::Partial;
 use crate::state::Rng;
@@ -36,7 +37,7 @@ define_ops!(
         "Map",
         1..=usize::MAX,
         |inputs, attrs| infer_steps(form(attrs), inputs, attrs),
-        |call| expand(Vec::from_iter(call.inputs().cloned()), call.attrs, false),
+        |call| small_loops::run(call).map_or_else(|| expand(call.inputs().cloned().collect(), call.attrs, false), Ok),
     )
     .with_attrs(&[("body", AttrType::Object), ("scanned", AttrType::Int)])
     .with_decomposition(|inputs, attrs| expand(inputs.to_vec(), attrs, false))
@@ -175,7 +176,9 @@ fn in_turn(inputs: &[Tensor], attrs: &Attrs, line: Line) -> Result<Vec<Tensor>> 
 fn call(op: &'static Op, inputs: Vec<Tensor>, attrs: &Attrs, line: Line) -> Result<Vec<Tensor>> {
     let (function, is_checked) = (body(attrs, "body")?, Audience::with_checkers().is_some());
     if !is_differentiated() {
-        return if tracer::is_tracing() { record(op, inputs, attrs, line) } else { expand(inputs, attrs, is_checked) };
+        let is_one_op =
+            tracer::is_tracing() || function.runs_on_kernels(&inputs) && is_a_small_loop(op, &inputs, attrs, line);
+        return if is_one_op { record(op, inputs, attrs, line) } else { expand(inputs, attrs, is_checked) };
     }
     // A gradient function of the user's may read values, and so cannot be traced. A guard must see each op to blame it.
     let is_opaque = || is_checked || !function.ops().iter().all(|op| op.is_built_in());
@@ -185,6 +188,11 @@ fn call(op: &'static Op, inputs: Vec<Tensor>, attrs: &Attrs, line: Line) -> Resu
     let mut outputs = record(op, inputs, &attrs.clone().with("body", as_body(saving(function, 0, line)?)), line)?;
     outputs.truncate(function.graph().outputs.len());
     Ok(outputs)
+}
+
+fn is_a_small_loop(op: &'static Op, inputs: &[Tensor], attrs: &Attrs, line: Line) -> bool {
+    let inputs = Vec::from_iter(inputs.iter().map(Tensor::spec));
+    op.infer(&inputs, attrs).is_ok_and(|outputs| small_loops::takes(op, attrs, &inputs, &outputs, line))
 }
 
 /// What `derivatives` gives for each example, stacked. It is also given the next slices, of `further`.

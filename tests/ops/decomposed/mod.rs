@@ -1,6 +1,7 @@
 //! A decomposed graph holds only primitives, and gives what the kernels give.
 
 mod cases;
+mod loops;
 mod pass;
 mod rows;
 

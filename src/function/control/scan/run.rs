@@ -6,7 +6,7 @@ use crate::error::{Result, ensure, error};
 use crate::function::bodies::{ScanForm, body, infer_body};
 use crate::function::control::closure::{Closed, is_differentiated, read_variables, record, specs, take_inputs};
 use crate::function::control::rehearsal::{as_body, saving};
-use crate::function::fusion;
+use crate::function::small_loops;
 use crate::function::tracer::{self, Body};
 use crate::tensor::{Spec, Tensor};
 
@@ -144,7 +144,7 @@ pub(super) fn kernel(call: &mut Call) -> Result<Vec<Tensor>> {
     if attrs.bool("history") {
         return carry_out(take_inputs(call), &without_history(attrs)?);
     }
-    if let Some(outputs) = fusion::scan_scalars(call)? {
+    if let Some(outputs) = small_loops::run(call) {
         return Ok(outputs);
     }
     let mut state = take_inputs(call);
