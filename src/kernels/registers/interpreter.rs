@@ -1,5 +1,7 @@
 //! Runs a register program, an instruction at a time.
 
+use std::hint::unreachable_unchecked;
+
 use super::instruction::{Buffers, Instruction, Listing, Register};
 use super::operations::apply;
 
@@ -26,9 +28,16 @@ pub(super) unsafe fn interpret(
         let mut next = first;
         loop {
             // In a loop of their own, most instructions take one indirect jump and not two.
-            while let Instruction::Compute { operation, out, inputs } = &*next {
-                set(*out, operation.evaluate(|input| get(inputs[input])));
-                next = next.add(1);
+            while let Instruction::Compute { operation, .. } = *next {
+                operation.repeat(
+                    #[inline(always)]
+                    |operation| {
+                        let Instruction::Compute { out, inputs, .. } = &*next else { unreachable_unchecked() };
+                        set(*out, operation.evaluate(|input| get(inputs[input])));
+                        next = next.add(1);
+                        matches!(*next, Instruction::Compute { operation: following, .. } if following == operation)
+                    },
+                );
             }
             let instruction = &*next;
             next = next.add(1);

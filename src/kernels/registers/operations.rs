@@ -122,6 +122,15 @@ macro_rules! operations {
                     })+
                 }
             }
+
+            /// Calls `step` with this operation until it gives false. Each operation has a copy of that loop, in which
+            /// it is known, so a run of them needs no jump through a table.
+            #[inline(always)]
+            pub(super) fn repeat(self, mut step: impl FnMut(Self) -> bool) {
+                match self {
+                    $(Self::$name => while step(Self::$name) {})+
+                }
+            }
         }
     };
 }

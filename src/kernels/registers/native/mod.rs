@@ -2,6 +2,7 @@
 //!
 //! The environment variable `GRADTAPE_JIT` (`always` or `never`) overrides the choice of when to make it.
 
+mod pairs;
 mod translation;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -1,11 +1,12 @@
 //! A register program as a function of Cranelift's.
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
-use cranelift_codegen::ir::types::{F32, F64, I32, I64};
+use cranelift_codegen::ir::types::{F32, F64, F64X2, I32, I64};
 use cranelift_codegen::ir::{AbiParam, Block, Function, InstBuilder, MemFlags, Signature, Type, Value};
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext, Variable};
 use hashbrown::HashMap;
 
+use super::pairs::Pairs;
 use crate::kernels::registers::instruction::{Buffers, Instruction, Listing, Register};
 use crate::kernels::registers::operations::{self, Format, Kind, Operation};
 
@@ -20,35 +21,41 @@ pub(super) fn translate(listing: &Listing, function: &mut Function) {
     code.switch_to_block(entry);
     let &[arguments, constants, buffers] = code.block_params(entry) else { unreachable!("there are three parameters") };
 
-    let (mut places, mut targets) = (vec![Place::Unset; listing.kinds.len()], HashMap::new());
-    let mut writes = vec![0; listing.kinds.len()];
+    let (mut targets, mut writes) = (HashMap::new(), vec![0; listing.kinds.len()]);
     for mut instruction in listing.instructions.iter().copied() {
         if let Some(&mut target) = instruction.target() {
-            targets.entry(target).or_insert_with(|| code.create_block());
+            targets.entry(target as usize).or_insert_with(|| code.create_block());
         }
-        let written =
-            if let Instruction::Count { counter, .. } = instruction { Some(counter) } else { instruction.out() };
-        if let Some(register) = written {
-            writes[register.index()] += 1;
-            if writes[register.index()] == 2 {
-                places[register.index()] = Place::Changing(code.declare_var(type_of(listing.kinds[register.index()])));
-            }
-        }
+        let counter = if let Instruction::Count { counter, .. } = instruction { Some(counter) } else { None };
+        counter.or(instruction.out()).into_iter().for_each(|register| writes[register.index()] += 1);
+    }
+    let changes = Vec::from_iter(writes.into_iter().map(|count: usize| count > 1));
+    let pairs = Pairs::new(listing, &changes, &|at| targets.contains_key(&at));
+    let mut places = vec![Place::Unset; changes.len()];
+    for index in (0..changes.len()).filter(|&index| changes[index]) {
+        places[index] = Place::Changing(code.declare_var(type_of(listing.kinds[index])));
+    }
+    for [low, high] in &pairs.states {
+        let variable = code.declare_var(F64X2);
+        [places[low.index()], places[high.index()]] = [0, 1].map(|lane| Place::ChangingLane(variable, lane));
     }
     for (register, at) in listing.arguments.iter().zip(0..) {
         places[register.index()] = Place::Fixed(code.ins().load(I64, MemFlags::trusted(), arguments, 8 * at));
     }
 
     let mut it = Translation { listing, code, places, targets, constants, buffers, given_up };
-    let mut falls_through = true;
-    for (&instruction, at) in listing.instructions.iter().zip(0..) {
+    let (mut falls_through, mut instructions) = (true, listing.instructions.iter().copied().enumerate());
+    while let Some((at, instruction)) = instructions.next() {
         if let Some(&block) = it.targets.get(&at) {
             if falls_through {
                 it.code.ins().jump(block, &[]);
             }
             it.code.switch_to_block(block);
         }
-        it.instruction(instruction);
+        match pairs.starts.contains(&at).then(|| instructions.next()).flatten() {
+            Some((_, neighbour)) => it.pair(instruction, neighbour),
+            None => it.instruction(instruction),
+        }
         falls_through = !matches!(instruction, Instruction::Jump { .. });
     }
     it.code.switch_to_block(given_up);
@@ -59,18 +66,20 @@ pub(super) fn translate(listing: &Listing, function: &mut Function) {
 }
 
 /// Where the value of a register is.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Place {
     Unset,
     Fixed(Value),
     Changing(Variable),
+    FixedLane(Value, u8),
+    ChangingLane(Variable, u8),
 }
 
 struct Translation<'a> {
     listing: &'a Listing,
     code: FunctionBuilder<'a>,
     places: Vec<Place>,
-    targets: HashMap<u32, Block>,
+    targets: HashMap<usize, Block>,
     constants: Value,
     buffers: Value,
     given_up: Block,
@@ -117,18 +126,62 @@ impl Translation<'_> {
             }
             Instruction::Require(_) => self.jump_if(inputs[0], false, self.given_up),
             Instruction::Jump { target } => {
-                self.code.ins().jump(self.targets[&target], &[]);
+                self.code.ins().jump(self.targets[&(target as usize)], &[]);
             }
-            Instruction::JumpIf { is, target, .. } => self.jump_if(inputs[0], is, self.targets[&target]),
+            Instruction::JumpIf { is, target, .. } => self.jump_if(inputs[0], is, self.targets[&(target as usize)]),
             Instruction::Count { counter, target, .. } => {
                 let next = self.code.ins().iadd_imm(inputs[0], 1);
                 self.set(counter, next);
                 let goes_on = self.code.ins().icmp(IntCC::SignedLessThan, next, inputs[1]);
-                self.jump_if(goes_on, true, self.targets[&target]);
+                self.jump_if(goes_on, true, self.targets[&(target as usize)]);
             }
             Instruction::Label(_) => {}
             Instruction::Return => self.finish_with(1),
         }
+    }
+
+    /// Two instructions that [`Pairs`] has chosen.
+    fn pair(&mut self, first: Instruction, second: Instruction) {
+        let (Instruction::Compute { operation, out: low, .. }, Some(high)) = (first, second.out()) else {
+            unreachable!("only computations are paired")
+        };
+        let inputs = Vec::from_iter(first.inputs().zip(second.inputs()).map(|(x, y)| self.vector(x, y)));
+        let vector = self.compute(operation, &inputs);
+        if let Some(variable) = self.shared_variable(low, high) {
+            return self.code.def_var(variable, vector);
+        }
+        for (out, lane) in [(low, 0), (high, 1)] {
+            if self.places[out.index()] == Place::Unset {
+                self.places[out.index()] = Place::FixedLane(vector, lane);
+            } else {
+                let value = self.code.ins().extractlane(vector, lane);
+                self.set(out, value);
+            }
+        }
+    }
+
+    fn vector(&mut self, low: Register, high: Register) -> Value {
+        if let Some(variable) = self.shared_variable(low, high) {
+            return self.code.use_var(variable);
+        }
+        match [low, high].map(|it| (self.places[it.index()], self.listing.constants[it.index()])) {
+            [(Place::FixedLane(vector, 0), _), (Place::FixedLane(same, 1), _)] if vector == same => vector,
+            [(_, Some(low)), (_, Some(high))] => {
+                let bytes = [low.to_le_bytes(), high.to_le_bytes()].concat();
+                let constant = self.code.func.dfg.constants.insert(bytes.into());
+                self.code.ins().vconst(F64X2, constant)
+            }
+            _ => {
+                let (x, y) = (self.get(low), self.get(high));
+                let both = self.code.ins().splat(F64X2, x);
+                if low == high { both } else { self.code.ins().insertlane(both, y, 1) }
+            }
+        }
+    }
+
+    fn shared_variable(&self, low: Register, high: Register) -> Option<Variable> {
+        let Place::ChangingLane(variable, 0) = self.places[low.index()] else { return None };
+        (self.places[high.index()] == Place::ChangingLane(variable, 1)).then_some(variable)
     }
 
     fn compute(&mut self, operation: Operation, inputs: &[Value]) -> Value {
@@ -187,14 +240,26 @@ impl Translation<'_> {
             (Some(_), _) => self.code.ins().load(type_of(kind), MemFlags::trusted(), self.constants, 8 * index as i32),
             (None, Place::Fixed(value)) => value,
             (None, Place::Changing(variable)) => self.code.use_var(variable),
+            (None, Place::FixedLane(vector, lane)) => self.code.ins().extractlane(vector, lane),
+            (None, Place::ChangingLane(variable, lane)) => {
+                let vector = self.code.use_var(variable);
+                self.code.ins().extractlane(vector, lane)
+            }
             (None, Place::Unset) => unreachable!("a register is written before it is read"),
         }
     }
 
     fn set(&mut self, register: Register, value: Value) {
-        match &mut self.places[register.index()] {
-            Place::Changing(variable) => self.code.def_var(*variable, value),
-            place => *place = Place::Fixed(value),
+        match self.places[register.index()] {
+            Place::Changing(variable) => self.code.def_var(variable, value),
+            Place::ChangingLane(variable, lane) => {
+                let old = self.code.use_var(variable);
+                let new = self.code.ins().insertlane(old, value, lane);
+                self.code.def_var(variable, new);
+            }
+            Place::Unset | Place::Fixed(_) | Place::FixedLane(..) => {
+                self.places[register.index()] = Place::Fixed(value)
+            }
         }
     }
 
