@@ -14,9 +14,8 @@ use crate::derivatives::pull;
 use crate::ways::Way;
 use crate::{Outcome, bindings, caught};
 
-/// What a refusal may blame: a factorisation, a gamma function or complex numbers.
-const LACKING: [&str; 10] =
-    ["Cholesky", "Lu", "Qr", "Eigh", "Svd", "Lgamma", "Digamma", "Polygamma", "on c64", "on c128"];
+/// What a refusal may blame: an orthogonal factorisation, a gamma function or complex numbers.
+const LACKING: [&str; 8] = ["Qr", "Eigh", "Svd", "Lgamma", "Digamma", "Polygamma", "on c64", "on c128"];
 
 #[test]
 fn cases_export_to_onnx() {

@@ -165,6 +165,33 @@ fn control_flow_has_its_gradients_and_checks() {
     });
 }
 
+/// Each is a pair of ops that onnxruntime fuses.
+#[test]
+fn neighbours_keep_their_meaning() {
+    export("neighbours", &[], &[vec![normal([3, 2]), normal([3]), normal([1, 2, 4, 4]) - 2.0]], &[], &|x| {
+        let padded = || x[2].pad([[0, 0], [0, 0], [1, 1], [1, 1]], 0.0);
+        let averages = (padded() * 1.5).pad([[0, 0], [0, 0], [1, 0], [0, 1]], 0.0);
+        Ok(vec![
+            x[0].t().matmul(&x[1]),
+            x[1].linear(x[0].t(), None),
+            padded().max_pool2d(3),
+            averages.avg_pool2d(Pool::new(3).padding(1).count_include_pad(false)),
+            x[2].relu().clamp(-1.0, 0.25),
+        ])
+    });
+}
+
+#[test]
+fn systems_of_any_size_are_solved() {
+    let open = [batch(), OpenAxis::new("rows", 1..=5).at(0, 1).at(0, 2)];
+    let mut calls = Vec::from([[1, 1, 1], [3, 2, 2], [2, 5, 5]].map(|shape| vec![normal(shape)]));
+    calls.push(vec![Tensor::zeros([1, 3, 3], DType::F32)]);
+    export("systems", &open, &calls, &["Loop"], &|x| {
+        let definite = x[0].matmul(x[0].t()) + Tensor::eye(x[0].shape()[1], DType::F32);
+        Ok(vec![x[0].inverse()?, x[0].det(), definite.cholesky()?])
+    });
+}
+
 #[test]
 fn every_dtype_is_computed_on() {
     let x = Tensor::new([[1.5f32, -300.25, 0.0], [3e10, f32::NAN, 7.0]]);
@@ -213,7 +240,7 @@ fn what_onnx_cannot_say_is_named_with_its_line() {
         assert_fails(write(function), Code::Unimplemented, &[&format!("{}:{line}:", file!()), words[0], words[1]]);
     };
     refuses(line!(), ["Lgamma", "lacks"], &|x| x.lgamma() + 1.0);
-    refuses(line!(), ["Det", "Lu"], &|x| x.det());
+    refuses(line!(), ["Svdvals", "Svd"], &|x| x.svdvals().unwrap());
     refuses(line!(), ["generator", "Mode::Eval"], &|x| x.dropout(0.5, &rng));
     refuses(line!(), ["Assign", "variable"], &|x| (total.assign(x.sum(..)), x.exp()).1);
 

@@ -1,10 +1,10 @@
 //! Graphs that are traced at two sizes differ only in shapes.
 
-use gradtape::function::{Function, Graph, Value};
+use gradtape::function::{Function, Graph, OpenAxis, Value};
 use gradtape::prelude::*;
 use gradtape::{Attr, Spec};
 
-use crate::results::results;
+use crate::results::{assert_close, results};
 use crate::table::{Case, Round, for_each_case};
 
 /// Longer than any other axis in the table.
@@ -44,6 +44,23 @@ fn in_every_row() {
     for_each_case(&[Round::Long(LENGTH)], |row, case, _| {
         if !row.counts_results_by_size {
             assert_differs_only_in_shapes(case);
+        }
+    });
+}
+
+#[test]
+fn every_row_can_leave_its_long_axis_open() {
+    for_each_case(&[Round::Long(LENGTH)], |row, case, _| {
+        let specs: Vec<_> = case.inputs.iter().map(|x| x.spec().clone()).collect();
+        let places = specs.iter().enumerate().flat_map(|(at, spec)| (0..spec.rank()).map(move |axis| (at, axis)));
+        let long = Vec::from_iter(places.filter(|&(at, axis)| specs[at].shape()[axis] >= LENGTH));
+        let is_one_size = !long.is_empty() && long.iter().all(|&(at, axis)| specs[at].shape()[axis] == LENGTH);
+        if is_one_size && !row.counts_results_by_size && !row.name.starts_with("device") {
+            let axis = OpenAxis::new("long", LENGTH..=LENGTH + 3);
+            let axis = long.iter().fold(axis, |open, &(at, axis)| open.at(at, axis));
+            let all = |inputs: &[Tensor]| results(case, inputs, 1, &mut Tensor::cos);
+            let open = Function::trace_open(&specs, &[axis], all).unwrap();
+            assert_close(&open.call(&Vec::from_iter(&case.inputs)).unwrap(), &all(&case.inputs), 1e-9);
         }
     });
 }

@@ -22,8 +22,10 @@ pub(super) fn lower<'w>(node: &Node, x: &[Value<'w>], specs: &[Spec]) -> Option<
         ("Take", 2) if has_only(&["axis"]) => Some(take(first, x[1], attrs.int("axis"))),
         _ if !first.dtype().is_float() || first.dtype() != spec.dtype() => None,
 
+        // onnxruntime multiplies a transposed matrix by a vector wrongly, so `MatMul` is given only matrices.
+        ("MatMul" | "Linear", 2 | 3) if x[..2].iter().any(|it| it.rank() < 2) => None,
         ("MatMul", 2) if has_only(&[]) => Some(first.factor().op("MatMul", &[x[1].factor()])),
-        ("Linear", 2 | 3) if has_only(&[]) => linear(x),
+        ("Linear", 2 | 3) if has_only(&[]) => Some(linear(x)),
         ("Conv" | "ConvTranspose", 3)
             if has_only(&["stride", "dilation", "start_padding", "end_padding", "groups"]) =>
         {
@@ -98,14 +100,13 @@ fn take<'w>(x: Value<'w>, indices: Value<'w>, axis: i64) -> Value<'w> {
     x.with("Gather", &[indices], vec![("axis", Int(axis))])
 }
 
-fn linear<'w>(operands: &[Value<'w>]) -> Option<Value<'w>> {
+fn linear<'w>(operands: &[Value<'w>]) -> Value<'w> {
     let operands = Vec::from_iter(operands.iter().map(|it| it.factor()));
     let (x, weight) = (operands[0], operands[1]);
-    match (x.rank(), weight.rank()) {
-        (2, 2) => Some(x.with("Gemm", &operands[1..], vec![("transB", Int(1))])),
-        (_, 2) => Some(operands[2..].iter().fold(x.op("MatMul", &[weight.permute(&[1, 0])]), |sum, &bias| sum + bias)),
-        _ => None,
+    if x.rank() == 2 {
+        return x.with("Gemm", &operands[1..], vec![("transB", Int(1))]);
     }
+    operands[2..].iter().fold(x.op("MatMul", &[weight.permute(&[1, 0])]), |sum, &bias| sum + bias)
 }
 
 /// In the form that runtimes know as attention.

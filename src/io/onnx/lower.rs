@@ -3,7 +3,7 @@
 use super::model::Attribute::Int;
 use super::model::{Origin, data_type};
 use super::writer::{Value, Writer, ints};
-use super::{control, elementwise, indexing, layers, products, reductions};
+use super::{control, elementwise, indexing, layers, linalg, products, reductions};
 use crate::device::placement::TO_DEVICE;
 use crate::eager::{Comparison, Effect, Primitive};
 use crate::error::{Result, ensure};
@@ -82,6 +82,7 @@ fn lower<'w>(writer: &'w Writer, graph: &Graph, node: &Node, x: &[Value<'w>], de
     if let Some(primitive) = graph.primitive(node) {
         return match control::lower(writer, &primitive, node, x, specs)? {
             Some(results) => Ok(results),
+            None if primitive == Primitive::Lu => Ok(linalg::lu(x[0])),
             None => match lower_primitive(writer, &primitive, x, specs.first()) {
                 Some(result) => Ok(vec![result]),
                 None => refuse(format!("it needs the primitive {primitive:?}, which ONNX lacks")),
@@ -192,7 +193,8 @@ fn lower_primitive<'w>(
         Convolution { stencils, groups } => products::convolution(x, stencils, *groups),
         ConvolutionTranspose { stencils, groups } => products::transposed_convolution(x, stencils, *groups),
         ConvolutionWeightGradient { stencils, groups } => products::weight_gradient(x[0], x[1], stencils, *groups),
-        SolveTriangular { upper } => products::solve_triangular(x[0], x[1], *upper),
+        SolveTriangular { upper } => linalg::solve_triangular(x[0], x[1], *upper),
+        Cholesky => linalg::cholesky(x[0]),
 
         _ => return None,
     })

@@ -8,6 +8,7 @@ mod elementwise;
 mod encode;
 mod indexing;
 mod layers;
+mod linalg;
 mod lower;
 mod model;
 mod products;
@@ -87,7 +88,7 @@ impl OnnxOptions {
 /// ```
 ///
 /// # Errors
-/// - `Unimplemented`, with the op and its line, for what ONNX cannot say, such as an assignment or a factorisation.
+/// - `Unimplemented`, with the op and its line, for what ONNX cannot say, such as an assignment or an `svd`.
 /// - `InvalidArgument` unless there is one name for each input and output, and all of them differ.
 /// - Those of the file system.
 pub fn write_onnx(path: impl AsRef<Path>, function: &Function, options: &OnnxOptions) -> Result<()> {

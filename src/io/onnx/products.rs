@@ -1,10 +1,9 @@
-//! Contractions, convolutions and triangular systems.
+//! Contractions and convolutions.
 
-use super::model::Attribute::{Body, Int, Ints};
+use super::model::Attribute::{Int, Ints};
 use super::model::Attributes;
 use super::writer::{Value, ints};
 use crate::eager::Stencil;
-use crate::{DType, Spec};
 
 pub(super) fn contract<'w>(
     operands: [Value<'w>; 2],
@@ -78,25 +77,4 @@ pub(super) fn weight_gradient<'w>(x: Value<'w>, g: Value<'w>, stencils: &[Stenci
     let sums = images.with("Conv", &[swapped(g.factor())], sliding(&exchanged, groups));
     let taps = Vec::from_iter(stencils.iter().map(|it| it.size));
     swapped(sums.slice(&spatial, [&vec![0; taps.len()], &ints(&taps), &vec![1; taps.len()]]))
-}
-
-/// Substitution, in a loop over the rows.
-pub(super) fn solve_triangular<'w>(a: Value<'w>, b: Value<'w>, upper: bool) -> Value<'w> {
-    let (writer, rows, spec) = (a.writer, a.rank() - 2, b.spec());
-    let count = a.shape()[rows];
-    let triangle = a.with("Trilu", &[], vec![("upper", Int(upper.into()))]);
-    let parameters = [Spec::scalar(DType::I64), Spec::scalar(DType::Bool), spec.clone()];
-    let step = writer.block(&parameters, &mut |state| {
-        let (at, x) = (if upper { writer.int(count as i64 - 1) - state[0] } else { state[0] }, state[2]);
-        let line =
-            |it: Value<'w>, axis: usize| it.with("Gather", &[at.reshape(&[1])], vec![("axis", Int(axis as i64))]);
-        let row = line(triangle, rows);
-        let solved = (line(b, rows) - row.op("MatMul", &[x])) / line(row, rows + 1);
-        Ok(vec![
-            state[1],
-            writer.iota(count).unsqueeze(1).compare("Equal", at).select(solved, x).of_shape(spec.shape()),
-        ])
-    });
-    let start = [writer.int(count as i64), writer.absent(), writer.full(0.0, &spec)];
-    writer.step("Loop", &start, vec![("body", Body(step.expect("no step is refused").0))], &[spec.dtype()])[0]
 }
