@@ -129,8 +129,8 @@ pub(super) fn trace_decomposition(parameters: Vec<Spec>, line: Line, body: Body)
 }
 
 #[cfg(feature = "io")]
-pub(super) fn trace_unfolded(parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
-    record(parameters, Captures::Kept, Folding::OfScalars, Survivors::Shared, line, body)?.graph.pruned()
+pub(super) fn trace_folding(folding: Folding, parameters: Vec<Spec>, line: Line, body: Body) -> Result<Graph> {
+    record(parameters, Captures::Kept, folding, Survivors::Shared, line, body)?.graph.pruned()
 }
 
 fn record(

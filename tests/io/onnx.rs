@@ -161,7 +161,7 @@ fn control_flow_has_its_gradients_and_checks() {
         scan((), x[0].clone(), |(), row| Ok((total.assign_add(row.check_range(-99.0, 99.0, "row")?), ())))?;
         let slopes =
             vmap(x[0].clone(), |x| grad(&x, |x| cond(&x.sum(..).gt(0.0), || x.exp().sum(..), || x.sin().sum(..))))?;
-        Ok(vec![total.read(), slopes, x[0].clone(), x[0].clone()])
+        Ok(vec![total.read() + Rng::new(1).normal([4], DType::F32), slopes, x[0].clone(), x[0].clone()])
     });
 }
 

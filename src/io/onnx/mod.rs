@@ -167,7 +167,7 @@ fn are_enough(axes: &[OpenAxis], samples: &[&[usize]]) -> bool {
 }
 
 fn lowered(graph: Graph, style: Style) -> Result<Model> {
-    let (graph, writer) = (graph.without_local_variables()?, Writer::new(style));
+    let (graph, writer) = (graph.without_local_variables(!style.is_general)?, Writer::new(style));
     let (main, _) = writer.block(&graph.parameter_specs(), &mut |inputs| lower::inline(&writer, &graph, inputs, 0))?;
     writer.finish(main).pruned()
 }
