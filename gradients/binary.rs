@@ -116,7 +116,7 @@ impl Ray {
 }
 
 /// `eˣ / (eˣ + eʸ)`. As in `logsumexp`, two +∞ share equally, and -∞ has no share.
-fn share_of_exp(x: &Tensor, y: &Tensor) -> Tensor {
+pub(super) fn share_of_exp(x: &Tensor, y: &Tensor) -> Tensor {
     if x.is_known_finite() {
         return (x - y).sigmoid();
     }

@@ -4,7 +4,7 @@
 use super::{Contribution, Rules, Saves};
 use crate::error::{Result, error};
 use crate::ops::linalg::{factors, systems};
-use crate::ops::{bits, create, gradient_only, indexing, windows};
+use crate::ops::{bits, create, division, gradient_only, indexing, windows};
 
 pub(super) fn register(rules: &mut Rules) {
     let on_floats = [
@@ -19,6 +19,7 @@ pub(super) fn register(rules: &mut Rules) {
         &factors::SVD_UNCHECKED,
         &factors::SVDVALS_UNCHECKED,
         &factors::QR_UNCHECKED,
+        &division::REM,
         &systems::LU,
         &systems::SUBSTITUTE,
         &windows::PAD,

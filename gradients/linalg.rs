@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 use crate::ops::Keep;
 use crate::ops::linalg::Triangle::{Lower, Upper};
 use crate::ops::linalg::determinants::{COFACTORS, COFACTORS_GRAD, DET, SLOGDET};
-use crate::ops::linalg::factors::{CHOLESKY, EIGH, EIGVALSH, QR, SVD, SVDVALS};
+use crate::ops::linalg::factors::{CHOLESKY, CHOLESKY_FAILS, EIGH, EIGVALSH, QR, SVD, SVDVALS};
+use crate::ops::linalg::pseudoinverse::PINV;
 use crate::ops::linalg::systems::{INVERSE, SOLVE, SOLVE_TRIANGULAR};
 use crate::tensor::{DType, Tensor};
 
@@ -15,6 +16,16 @@ pub(super) fn register(rules: &mut Rules) {
     rules.add(&INVERSE, Saves::OUTPUTS, |b| {
         let transposed = b.output(0).widened().adjoint();
         [like_input(b, -transposed.matmul(b.upstream(0).widened()).matmul(&transposed))]
+    });
+    rules.add(&PINV, matrix_and_solution, |b| {
+        let [a, p, g] = [b.input(0), b.output(0), b.upstream(0)].map(Tensor::widened);
+        // Turned to be tall, so that no product has the longer side twice.
+        let is_tall = matches!(a.shape(), [.., m, n] if m > n);
+        let [a, p, g] = [a, p, g].map(|it| if is_tall { it } else { it.t() });
+        let (tilt, turn) = (g.t().matmul(p.matmul(p.t())), p.matmul(g.t()));
+        let of_columns = &tilt - a.matmul(p.matmul(&tilt));
+        let of_rows = p.t().matmul(&turn - turn.matmul(p.matmul(&a)) - turn.t());
+        [like_input(b, if is_tall { of_columns + of_rows } else { (of_columns + of_rows).t() })]
     });
     rules.add(&SOLVE, matrix_and_solution, |b| {
         Ok(of_system(b, b.input(0).widened().adjoint().solve(b.upstream(0).widened())?, |da| da))
@@ -48,6 +59,7 @@ pub(super) fn register(rules: &mut Rules) {
         let inverse = b.input(0).widened().inverse().map_err(needs_full_rank("the gradient of SLogDet"))?;
         Ok([like_input(b, per_matrix(&g) * inverse.adjoint()).into()])
     });
+    rules.none(&[&CHOLESKY_FAILS], "its result is true or false");
     rules.add(&CHOLESKY, Saves::OUTPUTS, |b| {
         let upper = b.output(0).widened().adjoint();
         let inner = mirrored_lower(&upper.matmul(b.upstream(0).widened().tril(0))) * 0.5;

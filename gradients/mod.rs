@@ -36,6 +36,7 @@ mod scans;
 mod slicing;
 mod softmax;
 mod sorting;
+mod special;
 mod state;
 mod statistics;
 mod unary;
@@ -75,6 +76,7 @@ fn built_in(rules: &mut Rules) {
     slicing::register(rules);
     softmax::register(rules);
     sorting::register(rules);
+    special::register(rules);
     state::register(rules);
     statistics::register(rules);
     unary::register(rules);

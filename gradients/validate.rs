@@ -1,4 +1,5 @@
 use super::{Rules, Saves};
+use crate::ops::require::REQUIRE;
 use crate::ops::validate::*;
 
 pub(super) fn register(rules: &mut Rules) {
@@ -8,5 +9,7 @@ pub(super) fn register(rules: &mut Rules) {
     for op in [&CHECK_SHAPE, &CHECK_RANGE] {
         rules.add(op, Saves::NOTHING, |b| [b.take_upstream()]);
     }
-    rules.add(&CHECK_CLOSE, Saves::NOTHING, |b| [Some(b.take_upstream()), None]);
+    for op in [&CHECK_CLOSE, &REQUIRE] {
+        rules.add(op, Saves::NOTHING, |b| [Some(b.take_upstream()), None]);
+    }
 }

@@ -29,6 +29,8 @@ mod catalog;
 
 mod calculus;
 
+mod expm;
+
 #[cfg(feature = "pjrt")]
 pub mod pjrt;
 

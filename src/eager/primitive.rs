@@ -69,6 +69,8 @@ pub enum Primitive {
     Mul,
     /// `x / y`, for floats.
     Div,
+    /// The exact remainder of `x / y` rounded toward zero, for floats, as C's `fmod`.
+    Rem,
     /// `xʸ`, for floats, as C's `pow`.
     Pow,
     /// Of `y` and `x`, floats: the angle of the point (`x`, `y`), as C's `atan2`.

@@ -108,7 +108,7 @@ fn leaky<T: Real>(x: T, slope: T) -> T {
 }
 
 #[inline(always)]
-fn log_add_exp<T: Real>(x: T, y: T) -> T {
+pub(super) fn log_add_exp<T: Real>(x: T, y: T) -> T {
     // Equal infinities have no difference.
     let gap = if x == y { T::zero() } else { (x - y).abs() };
     (if x > y { x } else { y }) + math::softplus(-gap)

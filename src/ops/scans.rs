@@ -1,6 +1,7 @@
-//! Running sums and products along an axis.
+//! Running sums, products and `logsumexp` along an axis.
 
 use super::args::lines_along;
+use super::binary::log_add_exp;
 use super::complex::{each_part, reductions};
 use super::decomposing::{axis_of, is_summable, widened};
 use super::reduce::counting_bools;
@@ -36,9 +37,17 @@ define_ops!(
             .with_decomposition(widened!(|x, attrs| in_normal_form(&CUMPROD, &x[0], attrs)))
             .on_complex(reductions::running_product);
 
+    pub(crate) static LOGCUMSUMEXP: Op = Op::new("LogCumSumExp", 1..=1, infer_float_scan, |call| {
+        scan_floats(call, |before, x, _| log_add_exp(before, x))
+    })
+    .with_attrs(AXIS)
+    .with_axes(AxisMap::Along)
+    .with_autocast(Autocast::Full)
+    .with_decomposition(widened!(decompose_logcumsumexp));
+
     /// From `x` and `links`, `y[0] = x[0]` and `y[i] = x[i] + links[i] · y[i - 1]`. It differentiates products with no
     /// division, so zeros need no special case at any order.
-    pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_recurrence, recurrence)
+    pub(crate) static RECURRENCE: Op = Op::new("Recurrence", 2..=2, infer_float_scan, recurrence)
         .with_attrs(AXIS)
         .with_axes(AxisMap::Along)
         .linear(Linearity::In(0))
@@ -64,6 +73,12 @@ impl Tensor {
     pub fn cumprod(&self, axis: isize) -> Tensor {
         run(&CUMPROD, [self.into()], attrs!(axis = axis))
     }
+
+    /// `self.exp().cumsum(axis).log()`, without overflow or underflow.
+    #[track_caller]
+    pub fn logcumsumexp(&self, axis: isize) -> Tensor {
+        run(&LOGCUMSUMEXP, [self.into()], attrs!(axis = axis))
+    }
 }
 
 fn infer_scan(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
@@ -71,9 +86,9 @@ fn infer_scan(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     Ok(vec![counting_bools(inputs[0])])
 }
 
-fn infer_recurrence(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+fn infer_float_scan(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     same_float(inputs)?;
-    ensure!(inputs[0] == inputs[1], "the shapes differ");
+    ensure!(inputs.iter().all(|&spec| spec == inputs[0]), "the shapes differ");
     infer_scan(inputs, attrs)
 }
 
@@ -166,4 +181,15 @@ fn decompose_recurrence(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>>
         reach *= 2;
     }
     Ok(vec![y.cast(inputs[0].dtype())])
+}
+
+/// In rounds that double, as above.
+fn decompose_logcumsumexp(inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
+    let Some(axis) = axis_of(inputs[0].spec(), attrs) else { return Ok(vec![inputs[0].clone()]) };
+    let (len, axis) = (inputs[0].shape()[axis], axis as isize);
+    let reaches = (0..).map(|round| 1 << round).take_while(|&reach| reach < len);
+    Ok(vec![reaches.fold(inputs[0].clone(), |y, reach| {
+        let later = y.narrow(axis, reach, len - reach).logaddexp(y.narrow(axis, 0, len - reach));
+        Tensor::concat(&[y.narrow(axis, 0, reach), later], axis)
+    })])
 }

@@ -19,6 +19,7 @@ mod refusals;
 mod results;
 mod sampling;
 mod sizes;
+mod special;
 mod stripes;
 mod table;
 mod tensor;

@@ -29,8 +29,8 @@ const TESTED_ELSEWHERE: &[(&str, &str)] = &[
 ];
 
 /// Only decomposed graphs hold these, and `decomposed` runs every row on those.
-const PRIMITIVES: &str = "BitAnd Bitcast CholeskyUnchecked Decomposed EighUnchecked EigvalshUnchecked GatherInRange Iota Lu \
-    Pad QrUnchecked ReduceWindows ScatterAddInRange ShiftRight Substitute SvdUnchecked SvdvalsUnchecked TakeAddInRange \
+const PRIMITIVES: &str = "BitAnd Bitcast Decomposed EighUnchecked EigvalshUnchecked GatherInRange Iota Lu \
+    Pad QrUnchecked ReduceWindows Rem ScatterAddInRange ShiftRight Substitute SvdUnchecked SvdvalsUnchecked TakeAddInRange \
     TakeInRange";
 
 fn is_differentiable(case: &Case) -> bool {

@@ -45,22 +45,27 @@ fn psi(mut x: f64) -> f64 {
 
 fn psi_derivative(order: u32, x: f64) -> f64 {
     let (sign, power) = (if order % 2 == 1 { 1.0 } else { -1.0 }, f64::from(order) + 1.0);
-    let zeta = if x > 0.0 {
-        hurwitz_zeta(power, x)
+    let zeta = |from| hurwitz_zeta(libm::tgamma(power), power, from);
+    sign * if x > 0.0 {
+        zeta(x)
     } else if x == x.floor() && x.is_finite() {
         f64::INFINITY
     } else {
         // The negative terms are those of one series less those of another, however many there are.
-        hurwitz_zeta(power, x - x.floor()) + sign * (hurwitz_zeta(power, x.ceil() - x) - hurwitz_zeta(power, 1.0 - x))
-    };
-    if zeta == 0.0 { sign * zeta } else { sign * libm::tgamma(power) * zeta }
+        zeta(x - x.floor()) + sign * (zeta(x.ceil() - x) - zeta(1.0 - x))
+    }
 }
 
-/// Σ (x + k)^-`power` over k ≥ 0, for a positive x, by the Euler-Maclaurin formula.
-fn hurwitz_zeta(power: f64, mut x: f64) -> f64 {
+/// `scale` Σ (x + k)^-`power` over k ≥ 0, for a positive x, by the Euler-Maclaurin formula.
+fn hurwitz_zeta(scale: f64, power: f64, mut x: f64) -> f64 {
+    // The whole power may underflow where the scaled one does not.
+    let scaled = |x: f64, exponent: f64| match x.powf(0.5 * exponent) {
+        0.0 => 0.0,
+        root => root * scale * root,
+    };
     let mut sum = 0.0;
     while x < ASYMPTOTIC + 2.0 * power {
-        let term = x.powf(-power);
+        let term = scaled(x, -power);
         if sum + term == sum {
             return sum;
         }
@@ -73,5 +78,5 @@ fn hurwitz_zeta(power: f64, mut x: f64) -> f64 {
         series += bernoulli * factor;
         factor *= (power + k - 1.0) * (power + k) / ((k + 1.0) * (k + 2.0) * x * x);
     }
-    sum + x.powf(1.0 - power) * ((power - 1.0).recip() + 0.5 / x + series)
+    sum + scaled(x, 1.0 - power) * ((power - 1.0).recip() + 0.5 / x + series)
 }

@@ -9,6 +9,7 @@ mod elementary;
 mod gamma;
 mod gaussian;
 mod real;
+pub(crate) mod special;
 #[cfg(test)]
 mod tests;
 

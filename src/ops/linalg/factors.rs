@@ -2,15 +2,16 @@
 
 use super::complex;
 use super::matrices::{
-    assert_each, asserted_finite, for_each_matrix, in_f64, matrices, matrix_op, several, square, tall,
+    assert_each, asserted_finite, for_each_matrix, in_f64, is_not_finite, matrices, matrix_op, scalar, several, square,
+    tall,
 };
 use crate::eager::facts::AxisMap;
 use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run, try_run};
-use crate::error::Result;
+use crate::error::{OrPanic, Result};
 use crate::kernels::linalg;
-use crate::ops::Keep;
-use crate::ops::decomposing::is;
-use crate::tensor::Tensor;
+use crate::ops::decomposing::{filled, is};
+use crate::ops::{Keep, or_refuse};
+use crate::tensor::{DType, Spec, Tensor};
 
 /// The primitive of a checked op. Where that would fail, it gives NaNs.
 macro_rules! unchecked {
@@ -30,6 +31,15 @@ define_ops!(
     pub(crate) static CHOLESKY: Op = matrix_op!("Cholesky", square n => [[n, n]], |a, _| [linalg::cholesky(a)?])
         .with_decomposition(|x, attrs| in_f64(&CHOLESKY, x, attrs, &[0.0; 3], &|x| decompose_cholesky(&x[0])))
         .also_on_complex();
+
+    pub(crate) static CHOLESKY_FAILS: Op = Op::new(
+        "CholeskyFails",
+        1..=1,
+        |x, _| Ok(vec![Spec::new(square(x[0])?.0, DType::Bool)]),
+        |call| for_each_matrix(call, &|a, _| Ok(vec![scalar(linalg::cholesky(a[0]).is_err().into())])),
+    )
+    .with_axes(AxisMap::Leading(2))
+    .with_decomposition(|x, _| Ok(vec![decompose_cholesky_fails(&x[0].cast(DType::F64))]));
 
     pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?)
         .with_decomposition(|x, attrs| in_f64(&EIGH, x, attrs, &[0.0; 3], &|x| decompose_eigh(&x[0])))
@@ -89,6 +99,22 @@ impl Tensor {
     #[track_caller]
     pub fn cholesky(&self) -> Result<Tensor> {
         try_run(&CHOLESKY, [self.into()], attrs!())
+    }
+
+    /// [`cholesky`](Self::cholesky) for a batch in which some matrices may fail: the factors, and a bool for each
+    /// matrix that says whether it did. One that failed has the identity as its factor, and a gradient of 0.
+    ///
+    /// ```
+    /// # use gradtape::prelude::*;
+    /// let (factors, failed) = Tensor::new([[[4.0]], [[-4.0]]]).cholesky_each();
+    /// assert_eq!((factors, failed), (Tensor::new([[[2.0]], [[1.0]]]), Tensor::new([false, true])));
+    /// ```
+    #[track_caller]
+    pub fn cholesky_each(&self) -> (Tensor, Tensor) {
+        let (_, n) = or_refuse("Cholesky", &[self], square(self.spec()));
+        let failed = run(&CHOLESKY_FAILS, [self.into()], attrs!());
+        let safe = failed.unsqueeze(-1).unsqueeze(-1).select(Tensor::eye(n, self.dtype()).placed_like(self), self);
+        (safe.cholesky().or_panic(), failed)
     }
 
     /// The eigenvalues of the symmetric part of this matrix, in rising order, and its eigenvectors as columns.
@@ -173,6 +199,14 @@ fn decompose_cholesky(a: &Tensor) -> Result<Vec<Tensor>> {
     let fails = factor.diagonal(0).real().gt(0.0).logical_not().max(Keep(-1));
     assert_each(&fails, &[], |_, _| "the matrix is not positive definite: a pivot is not positive".into())?;
     Ok(vec![factor])
+}
+
+fn decompose_cholesky_fails(a: &Tensor) -> Tensor {
+    if a.numel() == 0 {
+        return filled(0.0, &a.shape()[..a.rank() - 2], DType::Bool);
+    }
+    let factor = run(&CHOLESKY_UNCHECKED, [(a * 0.5 + a.t() * 0.5).into()], attrs!());
+    factor.diagonal(0).gt(0.0).logical_not().max(-1).logical_or(is_not_finite(a))
 }
 
 fn decompose_eigh(a: &Tensor) -> Result<Vec<Tensor>> {

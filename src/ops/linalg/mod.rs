@@ -4,6 +4,7 @@ mod complex;
 pub(crate) mod determinants;
 pub(crate) mod factors;
 mod matrices;
+pub(crate) mod pseudoinverse;
 pub(crate) mod systems;
 
 pub use systems::Triangle;

@@ -81,6 +81,7 @@ fn lower<'w>(writer: &'w Writer, instruction: &Instruction, x: &[Value<'w>], spe
         Mul => map("multiply"),
         Div => map("divide"),
         Pow => map("power"),
+        Rem => map("remainder"),
         Atan2 => map("atan2"),
         Maximum => map("maximum"),
         Minimum => map("minimum"),

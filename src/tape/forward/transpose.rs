@@ -4,6 +4,7 @@
 use crate::eager::backend::values;
 use crate::error::{Error, Result, error};
 use crate::gradients::own::CUSTOM_GRADIENT;
+use crate::ops::division::{FLOOR_DIVIDE, REMAINDER};
 use crate::ops::unary::{CEIL, FLOOR, ROUND, SIGN};
 use crate::tape::history::Kind;
 use crate::tape::slots::Standing;
@@ -66,7 +67,8 @@ impl Transpose {
             if !record.is_on_the_way(&reached) {
                 continue;
             }
-            if matches!(record.kind, Kind::Op(op) if [&SIGN, &FLOOR, &CEIL, &ROUND].contains(&op)) {
+            if matches!(record.kind, Kind::Op(op) if [&SIGN, &FLOOR, &CEIL, &ROUND, &FLOOR_DIVIDE, &REMAINDER].contains(&op))
+            {
                 return true;
             }
             for input in record.inputs() {

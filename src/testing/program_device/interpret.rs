@@ -125,6 +125,7 @@ fn plain(primitive: &Primitive, x: &[Tensor], result: &Spec) -> Result<Tensor> {
         Mul => &x[0] * &x[1],
         Div => &x[0] / &x[1],
         Pow => by_name("Pow", Attrs::new())?,
+        Rem => crate::ops::operand::run_binary(&crate::ops::division::REM, &x[0], &x[1]),
         Atan2 => x[0].atan2(&x[1]),
         Maximum => x[0].maximum(&x[1]),
         Minimum => x[0].minimum(&x[1]),

@@ -11,6 +11,7 @@ bindings! { |a|
     complex_solve => z(a, 0).solve(z(a, 1)).map(parts);
     complex_inverse => z(a, 0).inverse().map(parts);
     complex_det => parts(z(a, 0).det());
+    complex_expm => parts(z(a, 0).expm());
     complex_eigvalsh => z(a, 0).eigvalsh();
     complex_svdvals => z(a, 0).svdvals();
     fft => parts(z(a, 0).fft(axes(a)));

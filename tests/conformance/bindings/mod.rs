@@ -8,6 +8,7 @@ mod linalg;
 mod networks;
 mod products;
 mod reductions;
+mod science;
 
 use gradtape::{Result, Tensor};
 
@@ -25,6 +26,7 @@ const FAMILIES: &[&[(&str, Binding)]] = &[
     products::BINDINGS,
     layers::BINDINGS,
     reductions::BINDINGS,
+    science::BINDINGS,
 ];
 
 pub fn find(name: &str) -> Option<Binding> {

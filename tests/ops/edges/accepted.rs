@@ -20,6 +20,9 @@ pub const ACCEPTED: &[Accepted] = &[
             "elu",
             "matmul",
             "matmul of vectors",
+            "dot",
+            "outer",
+            "kron",
             "linear",
             "einsum",
             "conv2d",
@@ -85,7 +88,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "the sums within a product overflow when a partial sum does",
-        rows: &["matmul", "linear", "einsum", "conv1d", "conv2d", "conv3d", "conv_transpose3d", "lstsq"],
+        rows: &["matmul", "linear", "einsum", "cross", "conv1d", "conv2d", "conv3d", "conv_transpose3d", "lstsq"],
         covers: |it| it.edge == Largest && !it.is_finite,
     },
     Accepted {
@@ -95,7 +98,7 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "a matrix that is not finite has no factors",
-        rows: &["cholesky", "eigh", "eigvalsh", "svd", "svdvals", "qr", "lstsq"],
+        rows: &["cholesky", "eigh", "eigvalsh", "svd", "svdvals", "qr", "lstsq", "pinv"],
         covers: |it| it.edge == Infinite && it.outcome == Refused,
     },
     Accepted {
@@ -119,13 +122,33 @@ pub const ACCEPTED: &[Accepted] = &[
     },
     Accepted {
         reason: "zeros throughout are a tie, which a convention settles",
-        rows: &["eigh", "svd", "max_pool", "max_pool's gradient", "max_pool3d", "min", "top_k"],
+        rows: &["eigh", "svd", "pinv", "max_pool", "max_pool's gradient", "max_pool3d", "min", "top_k"],
         covers: |it| (it.edge, it.place, it.outcome) == (Zero, Throughout, Differs),
     },
     Accepted {
         reason: "it exists to tell this edge from the numbers near it",
         rows: &["is_finite", "check_numerics", "norm 0"],
         covers: |it| matches!(it.edge, Infinite | Zero) && it.kind == Kind::Value && it.outcome != Nan,
+    },
+    Accepted {
+        reason: "whether a matrix fails changes at these edges",
+        rows: &["cholesky_each"],
+        covers: |it| matches!(it.edge, Infinite | Subnormal),
+    },
+    Accepted {
+        reason: "it has a pole at each negative integer, and so no limit at -∞",
+        rows: &["polygamma"],
+        covers: |it| it.edge == Infinite && it.outcome == Nan,
+    },
+    Accepted {
+        reason: "division by zero leaves NaN, and the slope by the divisor is the quotient, which may overflow",
+        rows: &["remainder"],
+        covers: |it| !it.is_finite && (it.edge == Zero || it.kind != Kind::Value),
+    },
+    Accepted {
+        reason: "-∞ has no gradient, even where there is nothing else",
+        rows: &["logcumsumexp"],
+        covers: |it| it.edge == Infinite && it.kind != Kind::Value && it.is_finite,
     },
     Accepted {
         reason: "`categorical` refuses a logit of +∞",

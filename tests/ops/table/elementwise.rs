@@ -8,14 +8,14 @@ const ANY: Range<f64> = -3.0..3.0;
 const POSITIVE: Range<f64> = 0.2..3.0;
 const UNIT: Range<f64> = -0.9..0.9;
 
-fn unary(name: &'static str, domain: Range<f64>, function: fn(&Tensor) -> Tensor) -> Row {
+pub fn unary(name: &'static str, domain: Range<f64>, function: fn(&Tensor) -> Tensor) -> Row {
     row(name, move |d| {
         let shape = d.shape(0..=2);
         case([d.within(shape, domain.clone())], move |[x]| function(x))
     })
 }
 
-fn binary(name: &'static str, domains: [Range<f64>; 2], function: fn(&Tensor, &Tensor) -> Tensor) -> Row {
+pub fn binary(name: &'static str, domains: [Range<f64>; 2], function: fn(&Tensor, &Tensor) -> Tensor) -> Row {
     row(name, move |d| {
         let ([first, second], [left, right]) = (d.shape_pair(), domains.clone());
         case([d.within(first, left), d.within(second, right)], move |[x, y]| function(x, y))

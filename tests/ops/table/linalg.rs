@@ -40,6 +40,8 @@ pub fn rows() -> Vec<Row> {
         }),
         square("slogdet", Tensor::slogdet),
         square("cholesky", Tensor::cholesky),
+        square("cholesky_each", |a| Tensor::stack(&[a, &-a], 0).cholesky_each()),
+        square("trace", Tensor::trace),
         square("eigh", Tensor::eigh),
         square("eigvalsh", Tensor::eigvalsh),
         system("solve", [3, 3], |a, b| a.solve(b)),
@@ -50,6 +52,7 @@ pub fn rows() -> Vec<Row> {
     for sizes in [[3, 2], [2, 3]] {
         rows.push(oblong("svd", sizes, Tensor::svd));
         rows.push(oblong("svdvals", sizes, Tensor::svdvals));
+        rows.push(oblong("pinv", sizes, Tensor::pinv));
         rows.push(oblong("qr", sizes, Tensor::qr));
         rows.push(system("lstsq", sizes, |a, b| a.lstsq(b)));
     }

@@ -10,6 +10,7 @@ mod layers;
 mod linalg;
 mod products;
 mod reductions;
+mod science;
 mod state;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -29,6 +30,7 @@ pub fn rows() -> Vec<Row> {
     rows.extend(products::rows());
     rows.extend(layers::rows());
     rows.extend(reductions::rows());
+    rows.extend(science::rows());
     rows.extend(state::rows());
     rows
 }
