@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Backward, Contribution};
 use crate::eager::facts::{AxisMap, Identity};
-use crate::eager::{AttrType, Attrs, Op, attrs};
+use crate::eager::{AttrType, Attrs, Forward, Op, attrs};
 use crate::error::{Error, Result, error};
 use crate::tensor::{Tensor, TensorId};
 
@@ -38,6 +38,11 @@ const fn summary(name: &'static str) -> Op {
 pub(crate) trait OwnGradient: Any + Send + Sync {
     /// One contribution for each input.
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>>;
+
+    /// The tangent of each output, if it has a rule for those. Otherwise forward mode transposes the contributions.
+    fn tangents(&self, _call: &Forward) -> Option<Result<Vec<Option<Tensor>>>> {
+        None
+    }
 
     /// A source that was made within, and used there on the way to an output that is `reached`. A tape cannot see that
     /// part of its gradient.

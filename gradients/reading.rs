@@ -16,7 +16,7 @@ use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience, Role};
 use crate::eager::{Input, Op, run_all};
 use crate::error::{Result, error};
-use crate::tensor::{DType, Tensor, read_count};
+use crate::tensor::{Tensor, read_count};
 
 /// Notices whether a rule reads values.
 pub(crate) struct Reads(u64);
@@ -154,7 +154,7 @@ impl Direction {
     /// Each element moves by an amount of its own. A rule is linear in its vectors, so they can
     /// move far, and should: a loop may end early at a special point, and at all those close to it.
     fn moved(&self, x: &Tensor, seed: usize, is_far: bool) -> Result<Tensor> {
-        let step = if is_far { 0.25 } else { epsilon(x.dtype()).sqrt() };
+        let step = if is_far { 0.25 } else { x.dtype().epsilon().sqrt() };
         let numbers = values(x).map(|it| it.to_f64s()).unwrap_or_default();
         let moved = numbers.iter().take(x.spec().real_count()).enumerate().map(|(index, &value)| {
             let scatter = (((index + 7 * seed + 1) as f64).powi(2) * 0.618_033_988_749_895).fract();
@@ -173,7 +173,7 @@ fn is_explained(outcome: &Outcome, index: usize) -> bool {
     let numbers = |result: Option<&Tensor>| {
         result.and_then(values).map_or(vec![0.0; like.spec().real_count()], |it| it.to_f64s())
     };
-    let ([start, moved, replayed], rounding) = (results.map(numbers), epsilon(like.dtype()));
+    let ([start, moved, replayed], rounding) = (results.map(numbers), like.dtype().epsilon());
     let (mut size, mut change, mut gap) = (0.0f64, 0.0f64, 0.0f64);
     for ((start, moved), replayed) in start.into_iter().zip(moved).zip(replayed).filter(|it| it.0.0.is_finite()) {
         if !(moved.is_finite() && replayed.is_finite()) {
@@ -186,13 +186,4 @@ fn is_explained(outcome: &Outcome, index: usize) -> bool {
     let share = if outcome.is_same_length { rounding.sqrt().min(1e-3) } else { rounding.sqrt().clamp(1e-3, 2e-2) };
     let noise = if rounding < 1e-6 { 16.0 * rounding } else { rounding };
     gap <= share * change + noise * size
-}
-
-fn epsilon(dtype: DType) -> f64 {
-    match dtype.part() {
-        DType::F16 => half::f16::EPSILON.into(),
-        DType::BF16 => half::bf16::EPSILON.into(),
-        DType::F32 => f32::EPSILON.into(),
-        _ => f64::EPSILON,
-    }
 }

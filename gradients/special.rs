@@ -1,12 +1,12 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LOG10_E};
 
-use super::pointwise::{INPUTS, NOTHING, OUTPUT};
+use super::pointwise::{INPUTS, NOTHING, OUTPUT, SECOND};
 use super::{Backward, Contribution, Rules};
 use crate::kernels::math::special::{BESSEL_SERIES, FAR_TAIL, LN_ROOT_TAU};
 use crate::ops::division::{FLOOR_DIVIDE, REMAINDER};
 use crate::ops::incomplete::beta::{Beta, beta_density};
-use crate::ops::incomplete::gamma::{Gamma, gamma_density};
-use crate::ops::incomplete::{BETAINC, GAMMAINC, GAMMAINCC, in_pieces};
+use crate::ops::incomplete::gamma::{Gamma, gamma_density, quantile_slope};
+use crate::ops::incomplete::{BETAINC, GAMMAINC, GAMMAINCC, LOG_GAMMA_DRAW, in_pieces};
 use crate::ops::special::*;
 use crate::tensor::{DType, Tensor};
 
@@ -27,6 +27,10 @@ pub(super) fn register(rules: &mut Rules) {
     });
     rules.add(&GAMMAINCC, INPUTS, |b| {
         by_slopes(b, [|x| -Gamma::new(&x[0], &x[1]).slope(), |x| -gamma_density(&x[0], &x[1])])
+    });
+    rules.add(&LOG_GAMMA_DRAW, [NOTHING, SECOND | OUTPUT], |b| {
+        let slope = || in_pieces(&[b.input(1), b.output(0)], |x| quantile_slope(&x[0], &x[1]));
+        [Contribution::ZERO, b.if_wanted(1, || b.upstream(0) * slope().into_dtype(b.input(1).dtype())).into()]
     });
     rules.add(&BETAINC, INPUTS, |b| {
         let slopes: [Slope; 3] = [

@@ -29,7 +29,10 @@ mod catalog;
 
 mod calculus;
 
+pub mod distributions;
 mod expm;
+pub mod implicit;
+pub mod sparse;
 
 #[cfg(feature = "pjrt")]
 pub mod pjrt;
@@ -52,7 +55,7 @@ pub mod train;
 pub mod io;
 
 pub use calculus::{Arguments, Evaluation, Pullback, grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp};
-pub use calculus::{GradCheck, TensorInputs, TensorOutputs, gradcheck};
+pub use calculus::{GradCheck, TensorInputs, TensorOutputs, custom_jvp, gradcheck};
 pub use catalog::{find_op, list_ops, register_op, run_op};
 pub use eager::{Attr, AttrType, Attrs, Batch, Call, Forward, Object, Op, Paused, no_grad};
 pub use error::{Code, Error, Fallible, Result};
@@ -88,6 +91,8 @@ mod manual {
     struct Tape;
     #[doc = include_str!("../docs/scalars.md")]
     struct Scalars;
+    #[doc = include_str!("../docs/science.md")]
+    struct Science;
     #[doc = include_str!("../docs/debugging.md")]
     struct Debugging;
     #[doc = include_str!("../docs/functions.md")]
@@ -109,5 +114,5 @@ pub mod prelude {
     pub use crate::{Code, DType, Keep, Module, Rng, Step, Tensor, Variable, module};
     pub use crate::{ForwardAccumulator, custom_gradient, grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp};
     pub use crate::{GradientTape, Gradients, NumericsGuard, OrNone, OrZeros, Seeded, no_grad, par_map, recompute};
-    pub use crate::{autocast, gradcheck, with_strong_zeros};
+    pub use crate::{autocast, custom_jvp, gradcheck, with_strong_zeros};
 }

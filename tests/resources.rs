@@ -4,19 +4,24 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::panic::catch_unwind;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use gradtape::implicit::{Solver, fixed_point};
 use gradtape::prelude::*;
+use gradtape::sparse::{self, Pattern};
 use gradtape::{Attrs, Op, Saves, register_gradient, run_op};
 
 struct Counting;
 
 thread_local! {
     static LIVE_BYTES: Cell<isize> = const { Cell::new(0) };
+    static PEAK_BYTES: Cell<isize> = const { Cell::new(0) };
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
 }
 
 fn count(bytes: isize) {
     LIVE_BYTES.set(LIVE_BYTES.get().wrapping_add(bytes));
+    PEAK_BYTES.set(PEAK_BYTES.get().max(LIVE_BYTES.get()));
     ALLOCATIONS.set(ALLOCATIONS.get() + usize::from(bytes > 0));
 }
 
@@ -281,4 +286,35 @@ fn a_traced_loop_on_small_tensors_allocates_nothing_at_a_step_and_is_freed_with_
         allocations_of_a_second_call();
         assert!(LIVE_BYTES.get() - before < 2048, "{} bytes were left", LIVE_BYTES.get() - before);
     }
+}
+
+#[test]
+fn an_implicit_derivative_keeps_no_step_of_either_solver() {
+    /// Richardson's iteration, for far longer than it needs.
+    fn iterate(b: &Tensor, product: impl Fn(&Tensor) -> Tensor) -> Tensor {
+        let mut x = b.zeros_like();
+        assert_flat(1000, || x = &x + b - product(&x));
+        x
+    }
+    let solver = Solver::custom(|matrix, b| iterate(b, |x| matrix.apply(x).unwrap()));
+    let sum = |a: &Tensor| fixed_point(|| iterate(&a.ones_like(), |x| x - a * x), |x| a * x + 1.0, &solver);
+    let a = Tensor::full([16], 0.5, DType::F64);
+    assert_eq!(hvp(&a, a.ones_like(), sum).unwrap(), a.full_like(16.0));
+}
+
+#[test]
+fn a_tridiagonal_jacobian_of_a_million_rows_takes_three_passes_and_little_memory() {
+    const ROWS: usize = 1_000_000;
+    let (x, passes, before) = (Tensor::full([ROWS], 2.0, DType::F64), Arc::new(AtomicUsize::new(0)), LIVE_BYTES.get());
+    PEAK_BYTES.set(before);
+    let jacobian = sparse::jacobian(&x, &Pattern::banded([ROWS; 2], 1, 1).unwrap(), |x| {
+        let passes = passes.clone();
+        let x = x.inspect_gradient(move |_| _ = passes.fetch_add(1, Relaxed));
+        x.pad([[1, 1]], 0.0).diff(0).diff(0) + x.square()
+    });
+    let (values, peak) = (jacobian.unwrap().values().clone(), (PEAK_BYTES.get() - before) as usize);
+    println!("{} bytes for each entry", peak / values.numel());
+    assert_eq!((passes.load(Relaxed), values.numel()), (3, 3 * ROWS - 2));
+    assert_eq!(values.narrow(0, 2, 3 * (ROWS - 2)).reshape([-1, 3]), Tensor::new([1.0, 2.0, 1.0]).broadcast_to([ROWS - 2, 3]));
+    assert!(peak < 120 * values.numel());
 }

@@ -8,7 +8,7 @@ use crate::eager::{Op, autocast};
 use crate::error::{Result, ensure};
 use crate::function::for_each_unit;
 use crate::tape::{OrNone, OrZeros, Seeded, Transpose};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// The Jacobian of `function` at a point: for each argument, a tensor with the result's axes and then the argument's.
 ///
@@ -136,4 +136,10 @@ fn stacked(
 fn unit(like: &Tensor, index: usize) -> Result<Tensor> {
     let values = Tensor::build(like.shape(), |out| (0..).zip(out).for_each(|(at, out)| *out = at == index))?;
     Ok(values.converted(like.dtype())?.placed_like(like))
+}
+
+/// Numbers like `like` with no pattern, so that only by chance does a matrix that is not zero take them to zero.
+pub(crate) fn probe(like: &Tensor) -> Tensor {
+    let places = like.positions(like.numel()).cast(DType::F64);
+    (places.square() * 0.618_033_988_749_895).cos().cast(like.dtype()).reshape(like.shape())
 }

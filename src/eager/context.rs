@@ -96,6 +96,12 @@ impl Stage {
         Self { follows_inputs: true, ..self }
     }
 
+    /// The steps of a composed function that was called at `line`, unless they already go by another.
+    pub(crate) fn at(line: Line) -> Self {
+        let current = Self::current();
+        Self { line: current.line.or(Some(line)), ..current }
+    }
+
     /// The rule for a derivative of the op that was called at `line`.
     #[inline]
     pub(crate) fn of_rule(op: &'static Op, pass: Pass, line: Line) -> Self {

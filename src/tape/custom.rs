@@ -7,7 +7,7 @@ use super::Outputs;
 use crate::eager::autocast::are_alike;
 use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Event, Hidden, Observer, Registration, Role};
-use crate::eager::{Input, Op, run_all};
+use crate::eager::{Forward, Input, Op, run_all};
 use crate::error::{OrPanic, Result, error};
 use crate::gradients::own::{CUSTOM_GRADIENT, OwnGradient};
 use crate::gradients::users::UsersRule;
@@ -47,13 +47,45 @@ where
     R: Outputs,
     C: Contributions,
 {
+    with_custom_rule(inputs, forward, Box::new(UsersRule::new(backward)))
+}
+
+/// The derivatives of a closure by its listed inputs, as a user has stated them.
+pub(crate) trait CustomRule: Send + Sync {
+    /// The function that the user called.
+    fn name(&self) -> &'static str;
+
+    fn gradients(&self, b: &Backward, list: &mut ContributionList) -> Result<()>;
+
+    /// As [`OwnGradient::tangents`].
+    fn tangents(&self, _call: &Forward) -> Option<Result<Vec<Option<Tensor>>>> {
+        None
+    }
+}
+
+impl CustomRule for UsersRule {
+    fn name(&self) -> &'static str {
+        "custom_gradient"
+    }
+
+    fn gradients(&self, b: &Backward, list: &mut ContributionList) -> Result<()> {
+        self.run(b, list)
+    }
+}
+
+#[track_caller]
+pub(crate) fn with_custom_rule<I, R>(inputs: I, forward: impl FnOnce(I) -> R, rule: Box<dyn CustomRule>) -> R
+where
+    I: IntoIterator<Item: AsRef<Tensor>> + Copy,
+    R: Outputs,
+{
     let listed = inputs.into_iter().map(|input| input.as_ref().clone()).collect();
     let hidden = observers::hide(|observer| observer.role != Role::Checker);
     let captures = Registration::new(Role::Tape, |_| Captures::new(listed, hidden));
     let mut result = forward(inputs);
     captures.end();
     drop(captures.observer.hidden.take());
-    captures.observer.attach(result.places(), UsersRule::new(backward));
+    captures.observer.attach(result.places(), rule);
     result
 }
 
@@ -88,7 +120,7 @@ impl Captures {
 
     /// Passes the closure's results through one op, whose inputs are they, the listed tensors and the captured ones.
     #[track_caller]
-    fn attach(&self, results: Vec<&mut Tensor>, function: UsersRule) {
+    fn attach(&self, results: Vec<&mut Tensor>, function: Box<dyn CustomRule>) {
         if results.is_empty() {
             return;
         }
@@ -145,27 +177,48 @@ impl Observer for Captures {
 }
 
 struct Custom {
-    function: UsersRule,
+    function: Box<dyn CustomRule>,
     /// What to call each captured input.
     captured: Vec<String>,
     modes: Modes,
 }
 
+fn place() -> String {
+    Stage::current().line.map(|line| format!(" at {line}")).unwrap_or_default()
+}
+
+impl Custom {
+    fn check_captures(&self, are_tracked: impl Iterator<Item = bool>) -> Result<()> {
+        let Some((_, label)) = are_tracked.zip(&self.captured).find(|it| it.0) else { return Ok(()) };
+        Err(error!(
+            FailedPrecondition,
+            "the closure of `{}`{} captures {label} that is not among its inputs, so that gradient would be lost. \
+             List it as an input, or take it through `stop_gradient` if it is meant as a constant",
+            self.function.name(),
+            place()
+        ))
+    }
+}
+
 impl OwnGradient for Custom {
+    fn tangents(&self, call: &Forward) -> Option<Result<Vec<Option<Tensor>>>> {
+        let (listed, _modes) = (call.outputs.len()..call.inputs.len() - self.captured.len(), self.modes.resume());
+        if let Err(error) = self.check_captures(call.tangents[listed.end..].iter().map(Option::is_some)) {
+            return Some(Err(error));
+        }
+        self.function.tangents(&Forward {
+            inputs: &call.inputs[listed.clone()],
+            tangents: &call.tangents[listed],
+            ..*call
+        })
+    }
+
     fn contributions(&self, b: &mut Backward) -> Result<Vec<Contribution>> {
         let (values, rest) = b.inputs.split_at(b.output_count());
         let (listed, captured) = rest.split_at(rest.len() - self.captured.len());
-        let place = || Stage::current().line.map(|line| format!(" at {line}")).unwrap_or_default();
-        if let Some((_, label)) = captured.iter().zip(&self.captured).find(|(edge, _)| edge.tracked) {
-            return Err(error!(
-                FailedPrecondition,
-                "the closure of `custom_gradient`{} captures {label} that is not among its inputs, so that gradient \
-                 would be lost. List it as an input, or take it through `stop_gradient` if it is meant as a constant",
-                place()
-            ));
-        }
+        self.check_captures(captured.iter().map(|edge| edge.tracked))?;
         let (mut list, _modes) = (ContributionList::new(), self.modes.resume());
-        self.function.run(&Backward { inputs: listed, upstream: b.upstream, ..*b }, &mut list)?;
+        self.function.gradients(&Backward { inputs: listed, upstream: b.upstream, ..*b }, &mut list)?;
 
         let broken = |what| error!(Internal, "the gradient function of CustomGradient{}: {what}", place());
         if list.len() != listed.len() {

@@ -22,8 +22,9 @@ mod targets;
 
 pub(crate) use composite::{Demand, Derivatives, Pull};
 pub use custom::custom_gradient;
+pub(crate) use custom::{CustomRule, with_custom_rule};
 pub use forward::{ForwardAccumulator, Tangents};
-pub(crate) use forward::{Transpose, pair_with_tangents};
+pub(crate) use forward::{Transpose, pair_with_tangents, run_tangent_rule};
 pub use gradient_tape::{GradientTape, TapeOptions};
 pub use gradients::Gradients;
 pub use guard::NumericsGuard;

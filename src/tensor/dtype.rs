@@ -168,6 +168,16 @@ impl DType {
         Ok(())
     }
 
+    /// The gap between 1 and the next float.
+    pub(crate) fn epsilon(self) -> f64 {
+        match self.part() {
+            Self::F16 => half::f16::EPSILON.into(),
+            Self::BF16 => half::bf16::EPSILON.into(),
+            Self::F32 => f32::EPSILON.into(),
+            _ => f64::EPSILON,
+        }
+    }
+
     /// The largest finite number that arithmetic on this float dtype can reach.
     pub(crate) const fn largest(self) -> f64 {
         if matches!(self.part(), Self::F64) { f64::MAX } else { f32::MAX as f64 }

@@ -23,13 +23,14 @@ const TESTED_ELSEWHERE: &[(&str, &str)] = &[
     ("Recall", "tests/function"),
     ("NewVariable", "tests/function"),
     ("RoundRandomly", "tests/training/halves.rs"),
+    ("LogGammaDraw", "tests/tape/distributions"),
     ("SgdUpdate", "tests/training/optim"),
     ("AdamUpdate", "tests/training/optim"),
     ("RmsPropUpdate", "tests/training/optim"),
 ];
 
 /// Only decomposed graphs hold these, and `decomposed` runs every row on those.
-const PRIMITIVES: &str = "BitAnd Bitcast Decomposed EighUnchecked EigvalshUnchecked GatherInRange Iota Lu \
+const PRIMITIVES: &str = "BitAnd Bitcast CholeskyUnchecked Decomposed EighUnchecked EigvalshUnchecked GatherInRange Iota Lu \
     Pad QrUnchecked ReduceWindows Rem ScatterAddInRange ShiftRight Substitute SvdUnchecked SvdvalsUnchecked TakeAddInRange \
     TakeInRange";
 

@@ -3,10 +3,13 @@
 mod api;
 mod calculus;
 mod custom_gradient;
+mod custom_jvp;
 mod custom_ops;
+mod distributions;
 mod forward;
 mod guard;
 mod halves;
+mod implicit;
 mod inspect;
 mod missing;
 mod numerics;
@@ -15,6 +18,7 @@ mod reading_rules;
 mod recompute;
 mod recording;
 mod scalars;
+mod sparse;
 mod strong_zeros;
 mod validation;
 
@@ -29,6 +33,15 @@ fn watched(tape: &GradientTape, value: f64) -> Tensor {
 
 fn items<const N: usize>(tensors: [Tensor; N]) -> [f64; N] {
     tensors.map(|tensor| tensor.item())
+}
+
+/// Each element may differ by `tolerance` of its own size, plus 1.
+#[track_caller]
+fn assert_near(got: &Tensor, want: &Tensor, tolerance: f64) {
+    assert_eq!(got.spec(), want.spec());
+    if let Err(error) = got.check_close(want, tolerance, tolerance, "the result") {
+        panic!("{error}");
+    }
 }
 
 #[track_caller]

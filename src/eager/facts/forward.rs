@@ -6,8 +6,8 @@ use crate::eager::Attrs;
 use crate::error::Result;
 use crate::tensor::Tensor;
 
-/// One call of an op in forward mode, for a rule given to [`Op::with_tangent`](crate::Op::with_tangent). At least one
-/// input has a tangent.
+/// One call of an op in forward mode, for a rule given to [`Op::with_tangent`](crate::Op::with_tangent) or to
+/// [`custom_jvp`](crate::custom_jvp). At least one input has a tangent.
 pub struct Forward<'a> {
     pub(crate) inputs: &'a [Cow<'a, Tensor>],
     pub(crate) tangents: &'a [Option<Tensor>],
@@ -24,6 +24,12 @@ impl<'a> Forward<'a> {
     /// The tangent of each input, where `None` is zero.
     pub fn tangents(&self) -> &'a [Option<Tensor>] {
         self.tangents
+    }
+
+    /// The tangent of one input. If it has none, this is zeros that take no memory.
+    pub fn tangent(&self, index: usize) -> Tensor {
+        let zeros = || Tensor::repeated(0.0, self.input(index).spec()).placed_like(self.input(index));
+        self.tangents[index].clone().unwrap_or_else(zeros)
     }
 
     /// One output.

@@ -75,6 +75,14 @@ impl Closed {
     }
 }
 
+impl Function {
+    /// A closure of one tensor, as a function of that and of what it captured, and those captures.
+    pub(crate) fn closed_over(parameter: &Spec, line: Line, body: Body) -> Result<(Self, Vec<Tensor>)> {
+        let Closed { functions, captured } = Closed::new(std::slice::from_ref(parameter), &mut [body], line)?;
+        Ok((Self::clone(&functions[0]), captured))
+    }
+}
+
 /// For each captured variable that nothing in the traces could change, one of its reads: a visible one if there is any.
 fn hoisted_reads(own: usize, traces: &[Trace]) -> HashMap<TensorId, &Node> {
     let (mut reads, mut others) = (HashMap::<TensorId, &Node>::new(), HashSet::new());

@@ -27,6 +27,14 @@ pub(crate) fn gamma_density(a: &Tensor, x: &Tensor) -> Tensor {
     is_valid.select(is_plain.select(plain, log_kernel(&a.maximum(1.0), &far).exp() / far), f64::NAN)
 }
 
+/// The derivative by `a` of the logarithm of a quantile.
+pub(crate) fn quantile_slope(a: &Tensor, log: &Tensor) -> Tensor {
+    // Further left, the distribution function is just a power of `x`, which may underflow.
+    let near = log.maximum(-200.0);
+    let x = near.exp();
+    (near - log) / a - Gamma::new(a, &x).slope() / log_kernel(a, &x).exp()
+}
+
 pub(crate) struct Gamma {
     a: Tensor,
     x: Tensor,

@@ -10,10 +10,11 @@ mod quadrature;
 
 use self::beta::Beta;
 use self::gamma::Gamma;
-use super::{Operand, same_float};
-use crate::eager::facts::{Autocast, AxisMap};
+pub(crate) use self::quadrature::{exp_excess, log_peak, log_peak_slope};
+use super::{Operand, identity, same_float};
+use crate::eager::facts::{Autocast, AxisMap, View};
 use crate::eager::{Attrs, Op, attrs, define_ops, run};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::tensor::{DType, Spec, Tensor, layout};
 
 /// So many elements, with all their points, fit in a cache.
@@ -35,6 +36,14 @@ define_ops!(
     pub(crate) static GAMMAINC: Op = incomplete!("GammaInc", 2, |x| Gamma::new(&x[0], &x[1]).lower());
     pub(crate) static GAMMAINCC: Op = incomplete!("GammaIncC", 2, |x| Gamma::new(&x[0], &x[1]).upper());
     pub(crate) static BETAINC: Op = incomplete!("BetaInc", 3, |x| Beta::new(&x[0], &x[1], &x[2]).lower());
+
+    /// Passes on the logarithm of a gamma variable, which moves with the second input, its concentration, so as to
+    /// stay at the same quantile.
+    pub(crate) static LOG_GAMMA_DRAW: Op = Op::new("LogGammaDraw", 2..=2, infer_draw, identity)
+        .with_axes(AxisMap::Leading(0))
+        .with_symmetric_jacobian()
+        .with_view(View::WHOLE)
+        .with_decomposition(|x, _| Ok(vec![x[0].clone()]));
 );
 
 impl Tensor {
@@ -73,6 +82,11 @@ fn common_spec(inputs: &[&Spec]) -> Result<Spec> {
 fn infer(inputs: &[&Spec], _: &Attrs) -> Result<Vec<Spec>> {
     same_float(inputs)?;
     Ok(vec![common_spec(inputs)?])
+}
+
+fn infer_draw(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
+    ensure!(inputs[0].shape() == inputs[1].shape(), "the shapes differ");
+    infer(inputs, attrs)
 }
 
 /// An elementwise `formula` of inputs that broadcast. It is given them in f64, with a last axis of size 1 along which

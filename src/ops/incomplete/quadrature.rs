@@ -76,14 +76,14 @@ pub(super) fn log_ratio(x: &Tensor, y: &Tensor) -> Tensor {
 }
 
 /// `eˣ - 1 - x`, held short of overflow.
-pub(super) fn exp_excess(x: &Tensor) -> Tensor {
+pub(crate) fn exp_excess(x: &Tensor) -> Tensor {
     let (is_small, x) = (x.abs().lt(0.01), x.minimum(700.0));
     let series = polynomial(&[1.0 / 2.0, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0], &x);
     is_small.select(series * x.square(), x.expm1() - x)
 }
 
 /// `a log a - a - lgamma a`: the logarithm of the peak density of the logarithm of a gamma variable.
-pub(super) fn log_peak(a: &Tensor) -> Tensor {
+pub(crate) fn log_peak(a: &Tensor) -> Tensor {
     let is_small = a.lt(LARGE);
     let (small, inverse) = (is_small.select(a, 1.0), is_small.select(1.0, a).recip());
     let stirling =
@@ -92,7 +92,7 @@ pub(super) fn log_peak(a: &Tensor) -> Tensor {
 }
 
 /// The derivative of [`log_peak`], `log a - digamma a`.
-pub(super) fn log_peak_slope(a: &Tensor) -> Tensor {
+pub(crate) fn log_peak_slope(a: &Tensor) -> Tensor {
     let is_small = a.lt(LARGE);
     let inverse = is_small.select(1.0, a).recip();
     let stirling = polynomial(&[1.0 / 12.0, -1.0 / 120.0, 1.0 / 252.0, -1.0 / 240.0, 1.0 / 132.0], &inverse.square());

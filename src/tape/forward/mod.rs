@@ -9,6 +9,7 @@ mod tangents;
 mod transpose;
 
 pub use accumulator::ForwardAccumulator;
+pub(crate) use rules::run_tangent_rule;
 pub use tangents::Tangents;
 pub(crate) use tangents::pair_with_tangents;
 pub(crate) use transpose::Transpose;

@@ -2,10 +2,11 @@
 //! only save time, except for ops whose gradient function does more than differentiate.
 
 use super::Transpose;
-use crate::eager::facts::{Linearity, TangentRule};
+use crate::eager::facts::Linearity;
 use crate::eager::observers::Event;
-use crate::eager::{Forward, Input, execute};
+use crate::eager::{Forward, Input, Op, execute};
 use crate::error::{Result, error};
+use crate::gradients::own::{CUSTOM_GRADIENT, OwnGradient};
 use crate::gradients::reading::{Reads, Rerun};
 use crate::gradients::{Addition, Backward, ContributionList, Edge, GradientRegistry, Held, Rule, Upstream};
 use crate::tensor::Tensor;
@@ -28,8 +29,15 @@ impl MovingOp<'_> {
 
     fn by_best_rule(&self) -> OutputTangents {
         let facts = &self.event.op.facts;
+        let Event { op, inputs, attrs, outputs, .. } = *self.event;
+        let call = &Forward { inputs, tangents: self.tangents, outputs, attrs };
         if let Some(rule) = facts.tangent {
-            return by_own_rule(self, rule);
+            return run_tangent_rule(op, call, rule);
+        }
+        if *op == CUSTOM_GRADIENT
+            && let Some(tangents) = <dyn OwnGradient>::of(attrs).and_then(|own| own.tangents(call))
+        {
+            return tangents;
         }
         // A gradient function multiplies by the conjugate of the slope.
         if facts.has_symmetric_jacobian && self.inputs().chain(self.event.outputs).all(|it| it.dtype().is_real()) {
@@ -124,12 +132,16 @@ fn symmetric(step: &MovingOp) -> OutputTangents {
     Ok(vec![sum])
 }
 
-fn by_own_rule(step: &MovingOp, rule: TangentRule) -> OutputTangents {
-    let Event { inputs, attrs, outputs, .. } = *step.event;
-    let reads = Reads::start();
-    let mut tangents = rule(&Forward { inputs, tangents: step.tangents, outputs, attrs })?;
+/// Runs a rule that may be a user's, checks its results, and sees to it that they are not differentiated wrongly.
+pub(crate) fn run_tangent_rule(
+    op: &'static Op,
+    call: &Forward,
+    rule: impl Fn(&Forward) -> OutputTangents + Send + Sync + 'static,
+) -> OutputTangents {
+    let (reads, outputs) = (Reads::start(), call.outputs);
+    let mut tangents = rule(call)?;
     if reads.may_matter() {
-        rerun_of(step, rule).protect(&mut tangents)?;
+        rerun_of(op, call, rule).protect(&mut tangents)?;
     }
     if !tangents.is_empty() && tangents.len() != outputs.len() {
         return Err(error!(Internal, "it returned {} tangents for {} outputs", tangents.len(), outputs.len()));
@@ -142,10 +154,14 @@ fn by_own_rule(step: &MovingOp, rule: TangentRule) -> OutputTangents {
     Ok(tangents)
 }
 
-fn rerun_of(step: &MovingOp, rule: TangentRule) -> Rerun {
-    let (tangents, attrs) = (step.tangents.to_vec(), step.event.attrs.clone());
-    let saved: Vec<_> = step.inputs().chain(step.event.outputs).cloned().collect();
-    Rerun::new(step.event.op, tangents.iter().flatten().cloned().collect(), saved.clone(), move |other| {
+fn rerun_of(
+    op: &'static Op,
+    call: &Forward,
+    rule: impl Fn(&Forward) -> OutputTangents + Send + Sync + 'static,
+) -> Rerun {
+    let (tangents, attrs) = (call.tangents.to_vec(), call.attrs.clone());
+    let saved: Vec<_> = call.inputs.iter().map(|input| &**input).chain(call.outputs).cloned().collect();
+    Rerun::new(op, tangents.iter().flatten().cloned().collect(), saved.clone(), move |other| {
         let (inputs, outputs) = saved.split_at(tangents.len());
         rule(&Forward {
             inputs: &inputs.iter().map(|x| other(x).into()).collect::<Vec<_>>(),

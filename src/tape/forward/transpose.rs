@@ -11,6 +11,8 @@ use crate::tape::slots::Standing;
 use crate::tape::{GradientTape, OrNone, Seeded};
 use crate::tensor::Tensor;
 
+const REFUSAL: &str = "forward mode transposes the gradient function, but that";
+
 /// The transpose of a linear function from tensors to tensors.
 pub(crate) struct Transpose {
     tape: GradientTape,
@@ -49,6 +51,11 @@ impl Transpose {
         // The derivative of a linear function does not depend on where it is taken.
         let depends_on_probes = |it| matches!(self.standing(it), Some(Standing::Tracked | Standing::PastCut));
         if results.iter().flatten().any(depends_on_probes) { Err(not_linear()) } else { Ok(results) }
+    }
+
+    /// Whether an error says that the function has no transpose, and is not one of the function's own.
+    pub(crate) fn has_refused(error: &Error) -> bool {
+        error.message().starts_with(REFUSAL)
     }
 
     /// Makes each further [`apply`](Self::apply) cheaper, by no longer checking that the function is linear.
@@ -93,5 +100,5 @@ fn not_linear() -> Error {
 }
 
 fn cannot_transpose(why: &str) -> Error {
-    error!(FailedPrecondition, "forward mode transposes the gradient function, but that {why}")
+    error!(FailedPrecondition, "{REFUSAL} {why}")
 }
