@@ -315,6 +315,9 @@ fn a_tridiagonal_jacobian_of_a_million_rows_takes_three_passes_and_little_memory
     let (values, peak) = (jacobian.unwrap().values().clone(), (PEAK_BYTES.get() - before) as usize);
     println!("{} bytes for each entry", peak / values.numel());
     assert_eq!((passes.load(Relaxed), values.numel()), (3, 3 * ROWS - 2));
-    assert_eq!(values.narrow(0, 2, 3 * (ROWS - 2)).reshape([-1, 3]), Tensor::new([1.0, 2.0, 1.0]).broadcast_to([ROWS - 2, 3]));
+    assert_eq!(
+        values.narrow(0, 2, 3 * (ROWS - 2)).reshape([-1, 3]),
+        Tensor::new([1.0, 2.0, 1.0]).broadcast_to([ROWS - 2, 3])
+    );
     assert!(peak < 120 * values.numel());
 }

@@ -137,6 +137,7 @@ fn lower_primitive<'w>(
         Sub => map("Sub"),
         Mul => map("Mul"),
         Div => map("Div"),
+        Rem => x[0].wide().with("Mod", &[x[1].wide()], vec![("fmod", Int(1))]),
         Pow => map("Pow"),
         Atan2 => elementwise::atan2(x[0].wide(), x[1].wide()),
         Maximum => map("Max"),
