@@ -43,6 +43,14 @@ impl Flag {
 pub(crate) enum Presence {
     Known(Level),
     Flagged(Flag),
+    /// For a stack of the steps of a loop or the examples of a map. What these save is many tensors in eager code, of
+    /// which only some may have a derivative.
+    ByRow {
+        /// u8s, in the shape of the stack's first axes.
+        levels: Tensor,
+        /// The greatest of them, which is all that an ordinary op can tell.
+        whole: Box<Presence>,
+    },
     /// There is a tangent, but it could not be computed. That is an error only if it is asked for.
     Failed(Error),
 }
@@ -52,6 +60,15 @@ impl Presence {
     pub(crate) fn or(self, other: Self) -> Self {
         match (self, other) {
             (failed @ Self::Failed(_), _) | (_, failed @ Self::Failed(_)) => failed,
+            (Self::ByRow { levels, whole }, other) | (other, Self::ByRow { levels, whole }) => {
+                let levels = match &other {
+                    Self::Known(Level::Absent) => Some(levels),
+                    Self::Known(Level::Value) => None,
+                    Self::ByRow { levels: more, .. } => (more.shape() == levels.shape()).then(|| levels.maximum(more)),
+                    _ => Some(levels.maximum(other.level())),
+                };
+                whole.or(other.whole().clone()).with_rows(levels)
+            }
             (Self::Known(a), Self::Known(b)) => Self::Known(a.max(b)),
             (Self::Flagged(a), Self::Flagged(b)) if a.level.id() == b.level.id() => Self::Flagged(a),
             (Self::Flagged(a), Self::Flagged(b)) => a.with_level(a.level.maximum(&b.level)),
@@ -77,7 +94,27 @@ impl Presence {
         match self {
             Self::Known(level) => Tensor::new(*level as u8),
             Self::Flagged(flag) => flag.level.clone(),
+            Self::ByRow { whole, .. } => whole.level(),
             Self::Failed(_) => Tensor::new(Level::Absent as u8),
+        }
+    }
+
+    pub(crate) fn whole(&self) -> &Self {
+        if let Self::ByRow { whole, .. } = self { whole } else { self }
+    }
+
+    pub(crate) fn rows(&self) -> Option<&Tensor> {
+        if let Self::ByRow { levels, .. } = self { Some(levels) } else { None }
+    }
+
+    /// The same with a level for each row, unless that is known to tell nothing more.
+    pub(crate) fn with_rows(self, levels: Option<Tensor>) -> Self {
+        let may_differ = |levels: &Tensor| {
+            levels.is_opaque() || levels.numel() == 0 || levels.to_vec::<u8>().iter().any(|&it| it < Level::Value as u8)
+        };
+        match (&self, levels.filter(may_differ)) {
+            (Self::Known(Level::Value) | Self::Flagged(_), Some(levels)) => Self::ByRow { levels, whole: self.into() },
+            _ => self,
         }
     }
 }
@@ -100,6 +137,10 @@ impl Partial {
 
     pub(crate) fn is_absent(&self) -> bool {
         matches!(self.presence, Presence::Known(Level::Absent))
+    }
+
+    pub(crate) fn with_rows(self, levels: Option<Tensor>) -> Self {
+        Self { presence: self.presence.with_rows(levels), ..self }
     }
 
     /// The value in this spec, with zeros that take no memory for none.

@@ -7,6 +7,7 @@ use crate::eager::observers::Event;
 use crate::eager::{Attrs, Line, Op};
 use crate::error::Result;
 use crate::gradients::{GradientRegistry, Partial};
+use crate::ops::views::CAST;
 use crate::tensor::Tensor;
 
 pub(crate) struct Derivatives {
@@ -21,6 +22,11 @@ impl Derivatives {
     pub(super) fn of(op: &Op) -> Option<&'static Self> {
         (op.composite()?.derivatives as &dyn Any).downcast_ref()
     }
+}
+
+/// Whether the levels of a stack's rows pass through the op. Those rules hand on what was saved by casting it.
+pub(super) fn keeps_rows(op: &Op) -> bool {
+    *op == CAST
 }
 
 /// What a backward pass needs of one input.

@@ -1,7 +1,7 @@
 //! The backward pass where gradients may be absent, as they may once they have come through traced control flow.
 
 use super::backward::BackwardPass;
-use super::composite::{Demand, Derivatives, Pull};
+use super::composite::{Demand, Derivatives, Pull, keeps_rows};
 use super::history::Record;
 use crate::eager::context::Stage;
 use crate::eager::observers::Pass;
@@ -64,8 +64,8 @@ impl BackwardPass<'_> {
         list: &mut ContributionList,
     ) -> Result<()> {
         let outputs = || record.outputs().iter().filter(|output| output.tracked);
-        let upstream =
-            outputs().map(|output| self.presence(output.slot)).fold(Presence::Known(Level::Absent), Presence::or);
+        let whole = |output: &Edge| self.presence(output.slot).whole().clone();
+        let upstream = outputs().map(whole).fold(Presence::Known(Level::Absent), Presence::or);
         if matches!(upstream, Presence::Known(Level::Absent)) {
             return Ok(());
         }
@@ -76,6 +76,7 @@ impl BackwardPass<'_> {
             (None, upstream) => {
                 let inputs = self.wanted_inputs(record);
                 let before: Vec<_> = inputs.iter().map(|&(slot, _)| self.presence(slot)).collect();
+                let rows = keeps_rows(op).then(|| self.presence(record.outputs()[0].slot).rows().cloned()).flatten();
                 let levels = self.levels_added(op, record, &inputs, list)?;
                 for (((slot, _), before), level) in inputs.into_iter().zip(before).zip(levels) {
                     let added = if let Presence::Flagged(flag) = &upstream {
@@ -83,7 +84,7 @@ impl BackwardPass<'_> {
                     } else {
                         Presence::Known(level)
                     };
-                    self.set_presence(slot, before.or(added));
+                    self.set_presence(slot, before.or(added.with_rows(rows.clone())));
                 }
             }
         }

@@ -292,7 +292,7 @@ impl GradientTape {
                 (None, Unconnected::None) => None,
                 (None, Unconnected::Error) => return Err(declined(source, index, pass.declined)),
             };
-            gradients.push(match slot.and_then(|slot| pass.presences.get(&slot)) {
+            gradients.push(match slot.and_then(|slot| pass.presences.get(&slot)).map(Presence::whole) {
                 Some(Presence::Flagged(flag)) if source.unconnected == Unconnected::None => {
                     gradient.map(|gradient| gradient.present_if(&flag.reaches(Level::Zero)))
                 }

@@ -140,6 +140,72 @@ fn a_state_that_nothing_uses_brings_no_nan() -> Result<()> {
     Ok(())
 }
 
+/// Only the last step counts, and the one before it has an infinite slope.
+fn last_root(xs: &Tensor) -> Result<Tensor> {
+    Ok(scan(scalar(0.0), xs.clone(), |_, x| (x.sqrt(), ()))?.0)
+}
+
+fn curvature(x: &Tensor, f: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    grad(x, |x| grad(x, &f))
+}
+
+#[test]
+fn a_step_that_nothing_uses_brings_no_nan_at_higher_orders() -> Result<()> {
+    let xs = Tensor::new([0.0, 4.0]);
+    let ways: [fn(&Tensor) -> Result<Tensor>; 4] = [
+        last_root,
+        |xs| cond(&xs.sum(..).gt(0.0), || last_root(xs), || Ok(xs.sum(..))),
+        |xs| Ok(scan(scalar(0.0), Tensor::stack(&[&(xs * 0.0), xs], 0), |_, xs| Ok((last_root(&xs)?, ())))?.0),
+        |xs| {
+            let step = |(at, _): (Tensor, Tensor)| (&at + 1, xs.take(&at, 0).sqrt());
+            Ok(while_loop((Tensor::new(0i64), scalar(0.0)), |(at, _)| at.lt(2), step)?.1)
+        },
+    ];
+    for way in ways {
+        assert_eq!(function(|[xs]| curvature(xs, way)).call([&xs])?, Tensor::new([0.0, -1.0 / 32.0]));
+    }
+    let third = function(|[xs]| grad(xs, |xs| curvature(xs, last_root)));
+    assert_eq!(third.call([&xs])?, Tensor::new([0.0, 3.0 / 256.0]));
+    Ok(())
+}
+
+#[test]
+fn a_step_that_has_no_tangent_yet_brings_no_nan_at_second_order() -> Result<()> {
+    let f = |x: &Tensor| Ok(scan(scalar(0.0), Tensor::new([0, 0]), |sum, _| (sum.sqrt() + x, ()))?.0);
+    let traced = function(|[x]| hvp(x, x.ones_like(), f));
+    assert_eq!(traced.call([&scalar(4.0)])?, scalar(-1.0 / 32.0));
+    Ok(())
+}
+
+#[test]
+fn an_example_that_does_not_use_a_value_brings_no_nan_at_second_order() -> Result<()> {
+    let mapped = |xs: &Tensor| {
+        vmap(xs.clone(), |x| {
+            let root = x.sqrt();
+            cond(&x.gt(0.0), || root.clone(), || &x * 1.0)
+        })
+    };
+    let (xs, want) = (Tensor::new([0.0, 4.0]), Tensor::new([0.0, -1.0 / 32.0]));
+    assert_eq!(curvature(&xs, mapped)?, want);
+    assert_eq!(function(|[xs]| curvature(xs, mapped)).call([&xs])?, want);
+    assert_eq!(hvp(&xs, xs.ones_like(), mapped)?, want);
+    Ok(())
+}
+
+#[test]
+fn watching_a_result_gives_it_a_tangent_whichever_branch_was_taken() -> Result<()> {
+    let slope = |x: &Tensor| {
+        let accumulator = ForwardAccumulator::new();
+        accumulator.watch(x, scalar(1.0));
+        let y = cond(&x.gt(0.0), || x * 2.0, || scalar(3.0))?;
+        accumulator.watch(&y, scalar(1.0));
+        accumulator.jvp(&y.square())
+    };
+    assert_eq!(slope(&scalar(-1.0))?, scalar(6.0));
+    assert_eq!(function(|[x]| slope(x)).call([&scalar(-1.0)])?, scalar(6.0));
+    Ok(())
+}
+
 #[test]
 fn one_result_may_lead_to_another() -> Result<()> {
     type Pair = Result<(Tensor, Tensor)>;

@@ -1,5 +1,6 @@
 //! One of two branches.
 
+use std::collections::BTreeMap;
 use std::panic::Location;
 
 use super::closure::{Closed, check_predicate, is_differentiated, read_variables, record, take_inputs};
@@ -15,7 +16,7 @@ use crate::function::graph::{Graph, Value};
 use crate::function::skeleton::Skeleton;
 use crate::function::tensors::Returned;
 use crate::function::tracer::{self, Body, Captures, Trace};
-use crate::gradients::Partial;
+use crate::gradients::{Level, Partial};
 use crate::state::Variable;
 use crate::tape::{Derivatives, Gradients, Pull};
 use crate::tensor::{Spec, Tensor};
@@ -172,15 +173,46 @@ pub(super) fn either(
     if let Some(holds) = decided(condition)? {
         return branch(usize::from(!holds));
     }
-    let [mut first, mut second] = [Vec::new(), Vec::new()];
-    let packed = |side, known: &mut Vec<_>| {
-        let partials = branch(side)?;
-        *known = known_of(&partials);
-        Ok(pack(&partials, specs))
+    let (mut known, mut by_row) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+    let mut trace_branch = |side: usize| {
+        tracer::trace(Vec::new(), Captures::Lifted, line, &mut |_| {
+            let partials = branch(side)?;
+            known[side] = known_of(&partials);
+            by_row[side] = (0..partials.len()).filter(|&at| partials[at].presence.rows().is_some()).collect();
+            let rows = partials.iter().filter_map(|partial| partial.presence.rows().cloned());
+            Ok(pack(&partials, specs).into_iter().chain(rows).collect())
+        })
     };
-    let outputs = choose(condition, [&mut |_| packed(0, &mut first), &mut |_| packed(1, &mut second)], line)?;
-    let known: Vec<_> = first.iter().zip(&second).map(|(first, second)| first.or(second)).collect();
-    unpack(&known, &mut outputs.into_iter(), only_if)
+    let mut traces = [trace_branch(0)?, trace_branch(1)?];
+    let by_row = unite_rows(&mut traces, &by_row);
+    let mut outputs = call_closed(condition, Closed::of(&[], &traces)?, line)?.into_iter();
+    let known: Vec<_> = known[0].iter().zip(&known[1]).map(|(first, second)| first.or(second)).collect();
+    let mut partials = unpack(&known, &mut outputs, only_if)?;
+    for (at, limits) in by_row.into_iter().zip(outputs) {
+        let levels = limits.minimum(partials[at].presence.level());
+        partials[at] = partials[at].clone().with_rows(Some(levels));
+    }
+    Ok(partials)
+}
+
+/// Each trace ends with the levels of the rows of its derivatives at the positions `by_row`. This makes both end with
+/// those of either, and gives their positions. Where a branch has none, its rows are limited only by the whole's level.
+fn unite_rows(traces: &mut [Trace; 2], by_row: &[Vec<usize>; 2]) -> Vec<usize> {
+    let (mut specs, mut own) = (BTreeMap::new(), Vec::new());
+    for (Trace { graph, .. }, positions) in traces.iter_mut().zip(by_row) {
+        let levels = graph.outputs.split_off(graph.outputs.len() - positions.len());
+        specs.extend(positions.iter().copied().zip(graph.specs_of(&levels)));
+        own.push(BTreeMap::from_iter(positions.iter().copied().zip(levels)));
+    }
+    for (Trace { graph, .. }, own) in traces.iter_mut().zip(own) {
+        for (at, spec) in &specs {
+            let levels = own.get(at).copied().filter(|&levels| graph.spec_of(levels) == spec);
+            let levels =
+                levels.unwrap_or_else(|| graph.constant(&Tensor::repeated(f64::from(Level::Value as u8), spec)));
+            graph.outputs.push(levels);
+        }
+    }
+    specs.into_keys().collect()
 }
 
 fn check_branches(first: &[Spec], second: &[Spec]) -> Result<()> {

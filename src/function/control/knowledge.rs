@@ -18,7 +18,7 @@ impl Knowledge {
     pub(in crate::function) fn of(partial: &Partial) -> Self {
         let (level, failure) = match &partial.presence {
             Presence::Known(level) => (Some(*level), None),
-            Presence::Flagged(_) => (None, None),
+            Presence::Flagged(_) | Presence::ByRow { .. } => (None, None),
             Presence::Failed(error) => (None, Some(error.clone())),
         };
         Self { has_value: partial.value.is_some(), level, failure }
@@ -45,6 +45,24 @@ impl Knowledge {
             }),
         };
         Ok(Partial { value: self.has_value.then_some(value), presence })
+    }
+
+    pub(in crate::function) fn depends_on_data(&self) -> bool {
+        self.level.is_none()
+    }
+}
+
+/// What a step or an example adds to a stack of levels.
+pub(in crate::function) fn row_of(partial: &Partial) -> Tensor {
+    let within = partial.presence.rows().filter(|levels| levels.numel() > 0);
+    within.cloned().unwrap_or_else(|| partial.presence.level())
+}
+
+/// The inverse of [`row_of`].
+pub(super) fn presence_of(row: Tensor, only_if: OnlyIf) -> Presence {
+    match row.rank() {
+        0 => Presence::Flagged(Flag { level: row, only_if }),
+        _ => Presence::Flagged(Flag { level: row.max(..), only_if }).with_rows(Some(row)),
     }
 }
 

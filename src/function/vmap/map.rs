@@ -14,7 +14,7 @@ use crate::function::bodies::{ScanForm, body};
 use crate::function::control::closure::{Closed, is_differentiated, record, specs};
 use crate::function::control::cond::only_if;
 use crate::function::control::journal::without_recalls;
-use crate::function::control::knowledge::{known_of, pack, sum_spec};
+use crate::function::control::knowledge::{Knowledge, known_of, row_of, sum_spec};
 use crate::function::control::rehearsal::{Rehearsal, Rerun, as_body, saving};
 use crate::function::control::scan::derivatives::{self as of_scan, saved, slice_spec, sliced, values_of};
 use crate::function::control::scan::run::{infer_steps, slices_of};
@@ -210,13 +210,13 @@ fn for_each_example(
             Rehearsal { graph, arguments, saved: saved(graph, 0, slices), rerun: Rerun::Cheap { varying: scanned } };
         let partials = derivatives(rehearsal, slices)?;
         known = known_of(&partials);
-        Ok(pack(&partials, specs))
+        Ok(partials.iter().zip(specs).flat_map(|(partial, spec)| [partial.dense(spec), row_of(partial)]).collect())
     })?;
-    known
-        .iter()
-        .zip(packed.chunks(2))
-        .map(|(known, pair)| known.unpack(pair[0].clone(), pair[1].max(0), only_if))
-        .collect()
+    let stacked = |(known, pair): (&Knowledge, &[Tensor])| {
+        let rows = known.depends_on_data().then(|| pair[1].clone());
+        Ok(known.unpack(pair[0].clone(), pair[1].max(..), only_if)?.with_rows(rows))
+    };
+    known.iter().zip(packed.chunks(2)).map(stacked).collect()
 }
 
 fn gradients(mut pull: Pull) -> Result<Vec<Partial>> {
@@ -235,9 +235,12 @@ fn gradients(mut pull: Pull) -> Result<Vec<Partial>> {
             example.gradients(&sliced(seeds, slices), demands.clone(), sources, registry)
         })?;
     for (at, total) in totals.into_iter().enumerate() {
-        let Partial { value, presence } = std::mem::replace(&mut gradients[at], Partial::ABSENT);
-        let value = if at < form.scanned { value } else { value.map(|each| each.sum(0)) };
-        gradients[at] = Partial { value, presence }.plus(total);
+        let mut gradient = std::mem::replace(&mut gradients[at], Partial::ABSENT);
+        if at >= form.scanned {
+            gradient =
+                Partial { value: gradient.value.map(|each| each.sum(0)), presence: gradient.presence.whole().clone() };
+        }
+        gradients[at] = gradient.plus(total);
     }
     Ok(gradients)
 }

@@ -19,7 +19,7 @@ use crate::eager::context::{Modes, Stage};
 use crate::eager::observers::{self, Audience, Derivative, Event, Observer, Pass, Registration, Role};
 use crate::eager::{Input, Op, Paused};
 use crate::error::{Error, OrPanic, Result, ensure, error};
-use crate::gradients::{Flag, GradientRegistry, Level, Rule};
+use crate::gradients::{GradientRegistry, Level, Presence, Rule};
 use crate::state::variable::READ_VARIABLE;
 use crate::tape::Sources;
 use crate::tape::sources::{Source, Unconnected};
@@ -53,8 +53,8 @@ type InputTangents = SmallVec<[Option<Tensor>; 4]>;
 
 pub(super) struct Accumulator {
     pub(super) table: RefCell<Table>,
-    /// Within a trace, for the tensors whose tangents may be absent.
-    pub(super) flags: RefCell<hashbrown::HashMap<TensorId, Flag>>,
+    /// For the tensors whose tangents may be absent, wholly or in some rows.
+    pub(super) flags: RefCell<hashbrown::HashMap<TensorId, Presence>>,
     /// The tangents that the user gave. Unlike computed ones, they depend on nothing in secret.
     given: RefCell<HashSet<TensorId>>,
     steps: Cell<u64>,
@@ -151,6 +151,7 @@ impl Accumulator {
             _ => Tangent::Value(Value::new(tangent.clone())),
         };
         self.table.borrow_mut().set(tensor, total, step);
+        self.flags.borrow_mut().remove(&tensor.id());
         Ok(())
     }
 
@@ -160,9 +161,13 @@ impl Accumulator {
         let why = match known {
             Some((Tangent::Value(Value { tensor: tangent, .. }), epoch)) => {
                 self.disown(&tangent, epoch);
-                let flag =
-                    self.flags.borrow().get(&tensor.id()).cloned().filter(|_| output.unconnected == Unconnected::None);
-                return Ok(Some(flag.map_or(tangent.clone(), |flag| tangent.present_if(&flag.reaches(Level::Zero)))));
+                let presence = self.flags.borrow().get(&tensor.id()).map(|it| it.whole().clone());
+                return Ok(Some(match presence {
+                    Some(Presence::Flagged(flag)) if output.unconnected == Unconnected::None => {
+                        tangent.present_if(&flag.reaches(Level::Zero))
+                    }
+                    _ => tangent,
+                }));
             }
             Some((Tangent::Zero, _)) => return Ok(Some(tensor.zeros_like())),
             Some((Tangent::Unknown(error), _)) => return Err((*error).clone()),

@@ -9,7 +9,7 @@ use crate::eager::facts::Linearity;
 use crate::eager::observers::{self, Event, Observer, Pass, Role};
 use crate::error::Result;
 use crate::gradients::{Flag, Level, Partial, Presence};
-use crate::tape::composite::Derivatives;
+use crate::tape::composite::{Derivatives, keeps_rows};
 use crate::tensor::Tensor;
 
 impl ForwardAccumulator {
@@ -47,7 +47,7 @@ impl Accumulator {
             }
             _ => return Partial::ABSENT,
         };
-        Partial { value, presence: self.flags.borrow().get(&tensor.id()).cloned().map_or(presence, Presence::Flagged) }
+        Partial { value, presence: self.flags.borrow().get(&tensor.id()).cloned().unwrap_or(presence) }
     }
 
     fn set_partial(&self, tensor: &Tensor, partial: Partial, if_absent: Tangent, step: u64) {
@@ -61,8 +61,14 @@ impl Accumulator {
             }
         };
         self.table.borrow_mut().set(tensor, tangent, step);
-        if let Presence::Flagged(flag) = partial.presence {
-            self.flags.borrow_mut().insert(tensor.id(), flag);
+        if let Presence::Flagged(_) | Presence::ByRow { .. } = partial.presence {
+            let (mut flags, table) = (self.flags.borrow_mut(), self.table.borrow());
+            if flags.len() == flags.capacity() {
+                flags.retain(|&id, _| table.has_tangent(id));
+                let kept = flags.len();
+                flags.reserve(kept);
+            }
+            flags.insert(tensor.id(), partial.presence);
         }
     }
 
@@ -70,8 +76,9 @@ impl Accumulator {
     pub(super) fn follow_with_flags(&self, event: &Event, step: u64) -> bool {
         let Event { op, inputs, outputs, line, .. } = *event;
         let (derivatives, flags) = (Derivatives::of(op), self.flags.borrow().len());
-        if derivatives.is_none() && (flags == 0 || !inputs.iter().any(|it| self.flags.borrow().contains_key(&it.id())))
-        {
+        let matters = |presence: &Presence| keeps_rows(op) || matches!(presence.whole(), Presence::Flagged(_));
+        let is_flagged = |input: &Tensor| self.flags.borrow().get(&input.id()).is_some_and(matters);
+        if derivatives.is_none() && (flags == 0 || !inputs.iter().any(|input| is_flagged(input))) {
             return false;
         }
         for input in inputs.iter().filter(|input| input.dtype().is_differentiable()) {
@@ -97,6 +104,7 @@ impl Accumulator {
         let is_linear = matches!(event.op.facts.linearity, Linearity::Joint | Linearity::AddsToFirst);
         let mut groups = Vec::<(Presence, Vec<Option<Tensor>>)>::new();
         for (at, Partial { value, presence }) in given.iter().enumerate().filter(|(_, tangent)| !tangent.is_absent()) {
+            let presence = presence.whole();
             if let Presence::Failed(error) = presence {
                 return Err(error.clone());
             }
@@ -122,6 +130,9 @@ impl Accumulator {
                 };
                 *sum = Partial { value, presence };
             }
+        }
+        if keeps_rows(event.op) {
+            sums[0].presence = sums[0].presence.clone().with_rows(given[0].presence.rows().cloned());
         }
         Ok(sums)
     }

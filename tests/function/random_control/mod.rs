@@ -20,6 +20,7 @@ const LANES: usize = 3;
 static COMPILER: LazyLock<Device> = LazyLock::new(|| ProgramDevice::new().register());
 
 type Subject<'a> = &'a dyn Fn(&Tensor, &Tensor) -> Result<Tensor>;
+type Excuse<'a> = &'a dyn Fn(usize, f64, f64) -> bool;
 
 #[derive(Clone, Copy, Debug)]
 enum Order {
@@ -73,21 +74,28 @@ impl Outcome {
         Self { results, state: values(world.state()), ticks: ticks.load(Relaxed) }
     }
 
-    fn agrees_with(&self, eager: &Self) -> bool {
-        let close = |got: &[Vec<f64>], want: &[Vec<f64>]| {
-            let is_close = |(a, b): (&f64, &f64)| {
-                a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= TOLERANCE * b.abs().max(1.0)
+    /// `excuse` may pass a difference, given the position of the result, its number and the eager one.
+    fn agrees_with(&self, eager: &Self, excuse: Excuse) -> bool {
+        let close = |got: &[Vec<f64>], want: &[Vec<f64>], excuse: Excuse| {
+            let is_close = |at, a: f64, b: f64| is_within(TOLERANCE, a, b) || excuse(at, a, b);
+            let are_close = |(at, (a, b)): (usize, (&Vec<f64>, &Vec<f64>))| {
+                a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| is_close(at, a, b))
             };
-            got.len() == want.len()
-                && got.iter().zip(want).all(|(a, b)| a.len() == b.len() && a.iter().zip(b).all(is_close))
+            got.len() == want.len() && got.iter().zip(want).enumerate().all(are_close)
         };
         let results = match (&self.results, &eager.results) {
-            (Ok(got), Ok(want)) => close(got, want),
+            (Ok(got), Ok(want)) => close(got, want, excuse),
             (Err(got), Err(want)) => failed_check(got) == failed_check(want) && failed_check(got).is_some(),
             _ => false,
         };
-        results && close(&self.state, &eager.state) && self.ticks == eager.ticks
+        results && close(&self.state, &eager.state, &|_, _, _| false) && self.ticks == eager.ticks
     }
+}
+
+fn is_within(tolerance: f64, got: f64, want: f64) -> bool {
+    got == want
+        || (got.is_nan() && want.is_nan())
+        || (want.is_finite() && (got - want).abs() <= tolerance * want.abs().max(1.0))
 }
 
 /// The label of the check that an error is from.
@@ -122,6 +130,20 @@ impl Case {
         derivatives(f, self.order, x, y, Some(&world.weight))
     }
 
+    /// Whether a difference in the result at `at` comes of the order of a sum. `shares_y` is for derivatives around a map.
+    fn is_reordered(&self, shares_y: bool, at: usize, got: f64, want: f64) -> bool {
+        let sources = if shares_y { 2 } else { 3 };
+        let first = if matches!(self.order, Order::ReverseOfForward) { 1 } else { sources };
+        // A loop's derivative computes its steps again. So the gradient of that derivative has a term for each copy of a
+        // half float, and rounds each, where eager code rounds their sum.
+        let is_second =
+            (1 + first..1 + first + sources).contains(&at) && !matches!(self.order, Order::ForwardOfReverse);
+        let is_rounded = is_second && is_within(2.0 * self.block.rounding_in_loops(false), got, want);
+        // A map adds up its lanes' gradients before the slope of what they share, and a loop after it. If that slope is
+        // infinite, only the loop meets infinities of both signs.
+        is_rounded || (shares_y && at > 0 && got.is_infinite() && want.is_nan())
+    }
+
     /// Each way of running the program that disagrees with eager code.
     fn faults(&self) -> Vec<String> {
         let (x, y) = (&self.xs.at(0), &self.y);
@@ -142,7 +164,10 @@ impl Case {
         });
         let (looped, mapped) = (self.over_lanes(false), self.over_lanes(true));
         let runs = [("traced", &traced, &eager), ("decomposed", &decomposed, &eager), ("mapped", &mapped, &looped)];
-        let wrong = runs.into_iter().filter(|(_, got, want)| !got.agrees_with(want));
+        let wrong = runs.into_iter().filter(|&(name, got, want)| {
+            let shares_y = name == "mapped" && !self.variant.is_multiple_of(3);
+            !got.agrees_with(want, &|at, got, want| self.is_reordered(shares_y, at, got, want))
+        });
         wrong.map(|(name, got, want)| format!("{name}: {got:?}\n  eager: {want:?}")).collect()
     }
 

@@ -38,6 +38,20 @@ pub struct Block {
     results: Vec<usize>,
 }
 
+impl Block {
+    /// The epsilon of the coarsest half float that is used within a loop, or 0.
+    pub fn rounding_in_loops(&self, is_in_a_loop: bool) -> f64 {
+        let of = |statement: &Statement| match statement {
+            Statement::Halves(DType::BF16, ..) if is_in_a_loop => 1.0 / 128.0,
+            Statement::Halves(..) if is_in_a_loop => 1.0 / 1024.0,
+            Statement::Cond(_, a, b) => a.rounding_in_loops(is_in_a_loop).max(b.rounding_in_loops(is_in_a_loop)),
+            Statement::Scan(.., body) | Statement::While(.., body) => body.rounding_in_loops(true),
+            _ => 0.0,
+        };
+        self.statements.iter().map(of).fold(0.0, f64::max)
+    }
+}
+
 pub struct Dice(pub u64);
 
 impl Dice {

@@ -9,7 +9,7 @@ use crate::error::{Result, error};
 use crate::function::bodies::{ScanForm, body};
 use crate::function::control::closure::specs;
 use crate::function::control::cond::{either, only_if};
-use crate::function::control::knowledge::{Knowledge, known_of, pack, sum_spec, unpack};
+use crate::function::control::knowledge::{known_of, pack, presence_of, row_of, sum_spec, unpack};
 use crate::function::control::rehearsal::{Rehearsal, Rerun};
 use crate::function::graph::{Graph, Node, Value};
 use crate::gradients::{GradientRegistry, Partial};
@@ -52,6 +52,9 @@ impl Sweep {
                 let mut outputs = pack(&next[..count], &self.carried);
                 outputs.extend(levels.iter().zip(&next[count..]).map(|(most, it)| most.maximum(it.presence.level())));
                 outputs.extend(next[count..].iter().zip(&self.results).map(|(result, spec)| result.dense(spec)));
+                outputs.extend(
+                    next.iter().zip(&found).skip(count).filter(|it| it.1.depends_on_data()).map(|it| row_of(it.0)),
+                );
                 Ok(outputs)
             });
             if is_settled {
@@ -61,22 +64,27 @@ impl Sweep {
         let last = if self.xs[0].shape()[0] > 0 { &found[..count] } else { &assumed };
         let mut partials = unpack(last, &mut outputs, only_if)?;
         let levels: Vec<_> = outputs.by_ref().take(self.results.len()).collect();
-        for ((known, stacked), level) in found[count..].iter().zip(outputs).zip(levels) {
-            partials.push(Knowledge::unpack(known, stacked, level, only_if)?);
+        let stacks: Vec<_> = outputs.by_ref().take(self.results.len()).collect();
+        for ((known, stack), level) in found[count..].iter().zip(stacks).zip(levels) {
+            let rows = known.depends_on_data().then(|| outputs.next()).flatten();
+            partials.push(known.unpack(stack, level, only_if)?.with_rows(rows));
         }
         Ok(partials)
     }
 }
 
-/// The values of those stacked derivatives that have one.
+/// What is to be sliced of stacked derivatives: their values and the levels of their rows, where they have them.
 pub(in crate::function) fn values_of(partials: &[Partial]) -> Vec<Tensor> {
-    partials.iter().filter_map(|partial| partial.value.clone()).collect()
+    partials.iter().flat_map(|partial| partial.value.iter().chain(partial.presence.rows())).cloned().collect()
 }
 
 /// One step's share of each, from the next `slices` of [`values_of`] them.
 pub(in crate::function) fn sliced(partials: &[Partial], slices: &mut dyn Iterator<Item = Tensor>) -> Vec<Partial> {
-    let share =
-        |it: &Partial| Partial { value: it.value.as_ref().and_then(|_| slices.next()), presence: it.presence.clone() };
+    let share = |stack: &Partial| {
+        let value = stack.value.as_ref().and_then(|_| slices.next());
+        let row = stack.presence.rows().and_then(|_| slices.next());
+        Partial { value, presence: row.map_or_else(|| stack.presence.clone(), |row| presence_of(row, only_if)) }
+    };
     partials.iter().map(share).collect()
 }
 
