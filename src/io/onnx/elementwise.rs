@@ -1,6 +1,6 @@
 //! Elementwise primitives that are more than one op. Floats are f32 or f64 here.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, PI};
 
 use super::model::Attribute::{Int, Text};
 use super::writer::Value;
@@ -23,13 +23,25 @@ pub(super) fn log1p(x: Value) -> Value {
     is_itself.select(x, sum.op("Log", &[]) * (x / (sum - 1.0)))
 }
 
-/// `1 - erf(x)` where that keeps its digits, and Laplace's continued fraction in the tail.
-pub(super) fn erfc(x: Value) -> Value {
-    const TAIL: f64 = 1.5;
+/// Past this, `1 - erf(x)` loses its digits.
+const TAIL: f64 = 1.5;
+
+/// Laplace's continued fraction for `exp(-x²) / (√π · erfc(x))`, in the tail.
+fn laplace_fraction(x: Value) -> Value {
     let terms = if x.dtype() == DType::F64 { 96 } else { 18 };
-    let fraction = (1..=terms).rev().fold(x, |rest, term| x + x.number(f64::from(term) / 2.0) / rest);
-    let tail = (x * x).op("Neg", &[]).op("Exp", &[]) * (FRAC_2_SQRT_PI / 2.0) / fraction;
+    (1..=terms).rev().fold(x, |rest, term| x + x.number(f64::from(term) / 2.0) / rest)
+}
+
+pub(super) fn erfc(x: Value) -> Value {
+    let tail = (x * x).op("Neg", &[]).op("Exp", &[]) * (FRAC_2_SQRT_PI / 2.0) / laplace_fraction(x);
     x.is("Greater", TAIL).select(tail, x.number(1.0) - x.op("Erf", &[]))
+}
+
+/// The normal density over its distribution function. In the tail their exponentials cancel, and so are not rounded.
+pub(super) fn log_ndtr_slope(x: Value) -> Value {
+    let z = x * -FRAC_1_SQRT_2;
+    let near = (z * z).op("Neg", &[]).op("Exp", &[]) * (FRAC_2_SQRT_PI / 2.0) / (z.number(1.0) - z.op("Erf", &[]));
+    z.is("Greater", TAIL).select(laplace_fraction(z), near) / FRAC_1_SQRT_2
 }
 
 pub(super) fn atan2<'w>(y: Value<'w>, x: Value<'w>) -> Value<'w> {

@@ -2,8 +2,8 @@
 
 use super::model::Attribute::{self, Float, Int, Ints, Text};
 use super::model::Attributes;
-use super::products;
 use super::writer::{Value, ints};
+use super::{elementwise, products};
 use crate::eager::Primitive;
 use crate::function::{self, Graph, Node};
 use crate::ops::args::listed_axes;
@@ -55,6 +55,7 @@ pub(super) fn lower<'w>(node: &Node, x: &[Value<'w>], specs: &[Spec]) -> Option<
         ("Softplus" | "Asin" | "Acos" | "Atan" | "Sinh" | "Cosh" | "Asinh" | "Acosh" | "Atanh" | "Gelu", 1) => {
             Some(first.wide().op(name, &[]))
         }
+        ("LogNdtrSlope", 1) => Some(elementwise::log_ndtr_slope(first.wide())),
         ("GeluTanh", 1) => Some(first.wide().with("Gelu", &[], vec![("approximate", Text("tanh"))])),
         ("LeakyRelu" | "Elu", 2) => {
             scalar(x[1]).map(|alpha| first.wide().with(name, &[], vec![("alpha", Float(alpha))]))
