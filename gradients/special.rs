@@ -57,8 +57,10 @@ fn by_slopes<const N: usize>(b: &Backward, slopes: [Slope; N]) -> [Option<Tensor
 fn log_ndtr_curvature(x: &Tensor) -> Tensor {
     // It has long been -1 and 0 at these bounds.
     let x = x.clamp(-1e10, 1e10);
-    let (is_far, hazard) = (x.lt(FAR_TAIL), normal_hazard(&x));
-    -is_far.select(far_hazard_excess(&is_far.select(&x, FAR_TAIL)), &hazard + &x) * hazard
+    // In f32 the sum cancels sooner, and the fraction has enough digits sooner.
+    let far = if x.dtype() == DType::F64 { FAR_TAIL } else { -3.0 };
+    let (is_far, hazard) = (x.lt(far), normal_hazard(&x));
+    -is_far.select(far_hazard_excess(&is_far.select(&x, far)), &hazard + &x) * hazard
 }
 
 /// Near 0, `i1e(x) / x` comes from its series, since the derivatives of that quotient would cancel.
