@@ -84,7 +84,7 @@ impl Lowering {
         let next = self.body(body(&node.attrs, "body").ok()?, arguments)?;
         let next = self.flattened(&next, &assigned)?;
         self.check_that_it_pays(cost_before, 1)?;
-        let last = self.code.close_while(&state, &next, exit, &at_exit);
+        let last = self.code.close_while([&start, &state, &next], exit, &at_exit);
         Some(self.regrouped(&last, specs, &assigned))
     }
 

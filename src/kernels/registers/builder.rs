@@ -10,6 +10,7 @@ use crate::kernels::loops::Loop;
 
 /// How many plain instructions take as long as a call.
 const COST_OF_A_CALL: usize = 10;
+const CALLS: [Operation; 4] = [Operation::ExpF64, Operation::LogF64, Operation::SinF64, Operation::CosF64];
 
 /// What an instruction that has no effect computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -108,8 +109,7 @@ impl Builder {
             return same;
         }
         let inputs = padded(given);
-        let is_call =
-            matches!(operation, Operation::ExpF64 | Operation::LogF64 | Operation::SinF64 | Operation::CosF64);
+        let is_call = CALLS.contains(&operation);
         let (expression, cost) = (Expression::Computed(operation, inputs), if is_call { COST_OF_A_CALL } else { 1 });
         self.value(expression, kind, given, cost, &|out| Instruction::Compute { operation, out, inputs })
     }
@@ -165,12 +165,12 @@ impl Builder {
     /// Gives what the registers `at_exit`, which were computed before the exit, hold once the loop is left.
     pub(crate) fn close_while(
         &mut self,
-        state: &[Register],
-        next: &[Register],
+        [start, state, next]: [&[Register]; 3],
         exit: u32,
         at_exit: &[Register],
     ) -> Vec<Register> {
-        let (body, top) = (self.close_loop(state, next), self.label());
+        let (kept, renewed) = self.carry_calls_over(start, state, next);
+        let (body, top) = (self.close_loop(&[state, &kept].concat(), &[next, &renewed].concat()), self.label());
         self.push(Instruction::Label(top));
         self.append(body);
         self.push(Instruction::Jump { target: top });
@@ -223,6 +223,30 @@ impl Builder {
         self.push(Instruction::JumpIf { condition, is: true, target: end });
         self.append(Block { cost: 0, ..block });
         self.push(Instruction::Label(end));
+    }
+
+    /// A solver's test of its next state often makes a call that the following step repeats. Such a result becomes part
+    /// of the state. This gives the further state, and its next values.
+    fn carry_calls_over(
+        &mut self,
+        start: &[Register],
+        state: &[Register],
+        next: &[Register],
+    ) -> (Vec<Register>, Vec<Register>) {
+        let (mut body, mut kept, mut renewed) = (self.close(), Vec::new(), Vec::new());
+        for (at, operation) in (0..state.len()).flat_map(|at| CALLS.map(|operation| (at, operation))) {
+            let call = |inputs: &[Register]| Expression::Computed(operation, padded(&[inputs[at]]));
+            if let (Some(&now), Some(&later)) = (body.known.get(&call(state)), body.known.get(&call(next)))
+                && let Some(&first) = self.blocks.iter().find_map(|block| block.known.get(&call(start)))
+            {
+                self.copy(now, first);
+                kept.push(now);
+                renewed.push(later);
+            }
+        }
+        body.instructions.retain(|instruction| instruction.out().is_none_or(|out| !kept.contains(&out)));
+        self.blocks.push(body);
+        (kept, renewed)
     }
 
     fn close_loop(&mut self, state: &[Register], next: &[Register]) -> Block {
