@@ -264,11 +264,15 @@ fn a_traced_loop_on_small_tensors_allocates_nothing_at_a_step_and_is_freed_with_
         let noisy = |x: Tensor, _| Ok((step(&x)? + rng.normal([2], DType::F64), x.max(..)));
         grad(x, |x| scan(x.clone(), xs.clone(), noisy).map(|(_, ys)| ys.sum(..)))
     };
-    let counted = |x: &Tensor, xs: &Tensor| {
-        let (count, next) = (xs.sum(..), |(at, x): (Tensor, Tensor)| Ok((at + 1.0, step(&x)?)));
-        grad(x, |x| while_loop((Tensor::new(0.0), x.clone()), |(at, _)| at.lt(&count), next).map(|it| it.1.sum(..)))
+    let repeated = |x: &Tensor, count: &Tensor| {
+        let next = |(at, x): (Tensor, Tensor)| Ok((at + 1.0, step(&x)?));
+        grad(x, |x| while_loop((Tensor::new(0.0), x.clone()), |(at, _)| at.lt(count), next).map(|it| it.1.sum(..)))
     };
-    let mapped = |x: &Tensor, xs: &Tensor| vmap(Tensor::stack(&[x, &-x], 0), |x| counted(&x, xs));
+    let counted = |x: &Tensor, xs: &Tensor| repeated(x, &xs.sum(..));
+    let mapped = |x: &Tensor, xs: &Tensor| {
+        let count = xs.sum(..);
+        vmap(Tensor::stack(&[x, &-x], 0), |x| repeated(&x, &count))
+    };
 
     type Loop<'a> = &'a dyn Fn(&Tensor, &Tensor) -> gradtape::Result<Tensor>;
     for body in [&scanned as Loop, &counted, &mapped] {

@@ -9,6 +9,9 @@ use crate::eager::{Comparison, Reducer};
 use crate::kernels::registers::{Kind, Operation, Register};
 use crate::tensor::DType;
 
+/// The most elements of an operand. Each is loaded into a register of its own.
+const MOST_TERMS: usize = 1024;
+
 impl Lowering {
     pub(super) fn reduced(&mut self, reducer: Reducer, axes: &[usize], x: &Array) -> Option<Vec<Register>> {
         let (dtype, mut results) = (x.spec.dtype(), Vec::new());
@@ -62,7 +65,7 @@ impl Lowering {
         summed: &[Vec<usize>; 2],
         inputs: &[Array],
     ) -> Option<Vec<Register>> {
-        if inputs.iter().any(|input| input.spec.numel() > MOST_REGISTERS) {
+        if inputs.iter().any(|input| input.spec.numel() > MOST_TERMS) {
             return None;
         }
         let (shapes, dtype) = ([0, 1].map(|side| inputs[side].spec.shape()), inputs[0].spec.dtype());
@@ -91,7 +94,7 @@ impl Lowering {
 
     /// For each place along the other axes, the elements along these.
     fn lines(&mut self, x: &Array, axes: &[usize]) -> Option<Vec<Vec<Register>>> {
-        let line = (x.spec.numel() <= MOST_REGISTERS).then(|| positions_along(x.spec.shape(), axes))?;
+        let line = (x.spec.numel() <= MOST_TERMS).then(|| positions_along(x.spec.shape(), axes))?;
         let starts = positions_across(x.spec.shape(), axes);
         starts.into_iter().map(|start| x.elements_at(&mut self.code, &shifted(&line, start))).collect()
     }

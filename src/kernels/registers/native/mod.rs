@@ -18,6 +18,8 @@ use super::interpreter::interpret;
 
 /// Compiling a program takes about as long as interpreting so many steps of it.
 const STEPS_WORTH_COMPILING: u64 = 4096;
+/// Allocating registers can take time that grows with the square of a program's length.
+const MOST_INSTRUCTIONS: usize = 8192;
 
 /// Takes the arguments, the bits of each register that is a constant, and the buffers.
 type Entry = unsafe extern "C" fn(*const u64, *const u64, *mut Buffers) -> u64;
@@ -35,6 +37,9 @@ impl Tiers {
     /// # Safety
     /// As for [`RegisterProgram::run`](super::RegisterProgram::run), and the listing must always be the same.
     pub(super) unsafe fn run(&self, listing: &Listing, arguments: &[u64], buffers: &mut Buffers) -> Option<bool> {
+        if listing.instructions.len() > MOST_INSTRUCTIONS {
+            return None;
+        }
         let allowed = steps_before_compiling()?.saturating_sub(self.steps.load(Relaxed));
         if allowed > 0 {
             let mut left = allowed;
