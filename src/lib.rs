@@ -87,6 +87,8 @@ pub use tensor::{AnyElement, DType, Element, Nested, Spec, Tensor, TensorId};
 mod manual {
     #[doc = include_str!("../docs/ops.md")]
     struct Ops;
+    #[doc = include_str!("../docs/complex.md")]
+    struct Complex;
     #[doc = include_str!("../docs/tape.md")]
     struct Tape;
     #[doc = include_str!("../docs/scalars.md")]

@@ -1,7 +1,8 @@
 //! The plug-in against the CPU's kernels, on what the conformance cases lack: every dtype, the edges, and draws.
 
+use gradtape::Complex;
 use gradtape::device::Device;
-use gradtape::function::Function;
+use gradtape::function::{Function, while_loop};
 use gradtape::prelude::*;
 
 use crate::{options, start};
@@ -36,6 +37,9 @@ fn assert_agrees(device: &Device, roundings: f64, inputs: &[Tensor], body: impl 
 }
 
 fn difference(got: &Tensor, want: &Tensor, roundings: f64) -> Option<String> {
+    if want.dtype().is_complex() {
+        return difference(&got.real(), &want.real(), roundings).or(difference(&got.imag(), &want.imag(), roundings));
+    }
     let (epsilon, least_normal) = match want.dtype() {
         DType::F64 => (f64::EPSILON, f64::MIN_POSITIVE),
         DType::F32 => (f32::EPSILON.into(), f32::MIN_POSITIVE.into()),
@@ -136,4 +140,28 @@ fn draws_have_the_cpus_bits() {
         assert_eq!(difference(&got_normal.to_device(&Device::cpu(0)), &want_normal, 1e3), None);
     }
     assert_eq!(there.uniform([5], DType::F32).to_vec::<f32>(), here.uniform([5], DType::F32).to_vec::<f32>());
+}
+
+#[test]
+fn complex_numbers_go_in_and_out_and_are_arranged_and_transformed() {
+    let (_, device) = start(&options("complex"));
+    let inputs = [DType::F32, DType::F64].map(|part| {
+        let ramp = Tensor::arange(1, 33, 1, part).reshape([2, 4, 2, 2]);
+        Tensor::complex(ramp.square(), 7.0 - ramp)
+    });
+    let body = |z: &Tensor| {
+        let edges = Tensor::new([Complex::new(f64::INFINITY, -0.5), Complex::new(1e-7, f64::NAN)]).cast(z.dtype());
+        let (row, places) = (z.at((0, .., 0, 0)), Tensor::new([3, 0, 3]));
+        named![
+            z.real().gt(9.0).select(z.conj(), edges),
+            z.pad([[0, 0], [1, -1], [0, 0], [0, 2]], Complex::new(0.5, 2.0)).flip(1).t(),
+            row.with_slice(Step(.., 2), row.at(2..)),
+            row.scatter_add(&places, row.take(&places, 0), 0),
+            z.cast(DType::C128).matmul(z.cast(DType::C128).adjoint()).cumsum(1),
+            while_loop(row.clone(), |z| z.abs().max(0).lt(1e3), |z| z * Complex::new(1.0, 1.0)).unwrap(),
+            z.fft([0, 1, 2, 3]),
+            z.real().rfft([3, 1]).irfft([3, 1], [2, 4]),
+        ]
+    };
+    assert_agrees(&device, 0.0, &inputs, |inputs| inputs.iter().flat_map(body).collect());
 }
