@@ -14,7 +14,7 @@ const LENGTH: usize = 11;
 fn outline(graph: &Graph) -> Vec<String> {
     let operand = |&value: &Value| match graph.as_constant(value) {
         Some(constant) => {
-            let mut values = constant.cast(DType::F64).to_vec::<f64>();
+            let mut values = constant.cast(DType::C128).to_vec::<gradtape::Complex<f64>>();
             values.dedup();
             format!("{values:?}")
         }

@@ -36,9 +36,11 @@ pub(crate) fn modulus<T: Real>(z: Complex<T>) -> T {
     if z.re.is_infinite() | z.im.is_infinite() { T::infinity() } else { length * back }
 }
 
-/// `z / |z|`, and 0 for 0.
+/// `z / |z|`, and 0 for 0. Beside an infinite part, a finite one counts for nothing.
 #[inline(always)]
 pub(crate) fn direction<T: Real>(z: Complex<T>) -> Complex<T> {
+    let limit = |part: T| if part.is_infinite() { T::one().copysign(part) } else { part * T::zero() };
+    let z = if z.re.is_infinite() | z.im.is_infinite() { Complex::new(limit(z.re), limit(z.im)) } else { z };
     let (z, length, _) = scaled(z);
     let length = if length == T::zero() { T::one() } else { length };
     Complex::new(z.re / length, z.im / length)

@@ -23,7 +23,7 @@ pub(crate) fn sign(z: &Tensor) -> Tensor {
     let [x, y] = z.parts();
     let larger = x.abs().maximum(y.abs());
     let (is_zero, unit) = (larger.eq(0.0), larger.eq(0.0).select(1.0, larger));
-    let (x, y) = (x / &unit, y / unit);
+    let [x, y] = [x, y].map(|part| part.abs().eq(f64::INFINITY).select(part.sign(), &part / &unit));
     let length = is_zero.select(1.0, (x.square() + y.square()).sqrt());
     Tensor::complex(x / &length, y / length)
 }

@@ -92,6 +92,16 @@ pub const ACCEPTED: &[Accepted] = &[
         covers: |it| it.edge == Largest && !it.is_finite,
     },
     Accepted {
+        reason: "the sums within a Fourier transform overflow when a partial sum does",
+        rows: &["fft", "fft, inverse", "fft, real"],
+        covers: |it| it.edge == Largest && !it.is_finite,
+    },
+    Accepted {
+        reason: "a Fourier transform multiplies an infinite part by the zero parts of its waves",
+        rows: &["fft, real inverse"],
+        covers: |it| it.edge == Infinite && it.outcome == Nan,
+    },
+    Accepted {
         reason: "elimination subtracts infinities, whether they were given or came from an overflow",
         rows: &["det", "det's gradient", "solve", "solve_triangular, lower", "solve_triangular, upper", "lstsq"],
         covers: |it| matches!(it.edge, Infinite | Largest | Subnormal) && !it.is_finite && it.outcome != Refused,
