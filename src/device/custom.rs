@@ -318,6 +318,7 @@ impl CustomDevice for Cpu {
 
     /// Only an elementwise op lists its dtypes. Inference refuses those that the others do not take.
     fn supports(&self, op: &Op, dtype: DType) -> bool {
-        op.as_pointwise().is_none_or(|pointwise| pointwise.loop_for(dtype.widened()).is_some())
+        op.complex_formula(Some(dtype)).is_some()
+            || op.as_pointwise().is_none_or(|pointwise| pointwise.loop_for(dtype.widened()).is_some())
     }
 }
