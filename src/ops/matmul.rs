@@ -13,6 +13,9 @@ use crate::kernels::contraction::{Addend, AxisLoop, contract, contract_integers}
 use crate::kernels::simd::Lane;
 use crate::tensor::{DType, Element, Shape, Spec, Tensor, layout};
 
+/// A complex product with more than this for each element, as square ones have past 192 rows, is made of three real ones.
+const FLOPS_WORTH_A_SUM: u128 = 512;
+
 define_ops!(
     pub(crate) static MATMUL: Op = Op::new("MatMul", 2..=2, infer_matmul, product)
         .with_axes(AxisMap::Listed(|call| product_ways(&MATMUL, call)))
@@ -289,10 +292,18 @@ fn integer_product(call: &mut Call) -> Result<Vec<Tensor>> {
     Ok(vec![out.in_dtype(spec.dtype())?.into_owned()])
 }
 
-/// Four real products. Three would do, but would leave the rounding of a large part in a small one.
+/// Four real products, or three where that pays for more sums. The real part then has the rounding of the imaginary one.
 fn complex_product(op: &Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tensor>> {
     let equation = Equation::of(op, inputs[0].shape(), inputs[1].shape(), attrs);
     let ([a, b], [c, d]) = (inputs[0].parts(), inputs[1].parts());
+    let specs = [inputs[0].spec(), inputs[1].spec()];
+    let outputs = &equation.infer(&specs)?;
+    let elements = (a.numel() + c.numel() + outputs[0].numel()) as u128;
+    if product_flops(op, &CallSpec { inputs: &specs, outputs, attrs }) > FLOPS_WORTH_A_SUM * elements {
+        let (ad, bc) = (equation.run(&a, &d, None)?, equation.run(&b, &c, None)?);
+        let product = Tensor::complex(equation.run(&(a + b), &(c - d), None)? + (&ad - &bc), ad + bc);
+        return Ok(vec![inputs[2..].iter().fold(product, |sum, addend| sum + addend)]);
+    }
     let [real, imag] = inputs.get(2).map_or([None, None], |addend| addend.parts().map(Some));
     let imag = equation.run(&a, &d, Some(equation.run(&b, &c, imag)?))?;
     let (b, d) = if b.numel() < d.numel() { (-b, d) } else { (b, -d) };

@@ -76,3 +76,11 @@ fn a_singular_matrix_has_no_inverse_but_its_determinant_has_two_derivatives() {
     assert!(singular.cholesky().unwrap_err().message().contains("not positive definite"));
     assert!((singular / 0.0).svdvals().unwrap_err().message().contains("a NaN or an infinity"));
 }
+
+#[test]
+fn a_large_product_agrees_with_its_rows_and_keeps_a_tiny_imaginary_part() {
+    let (a, b, bias) = (noise([194, 193], 0), noise([195, 193], 1), noise([195], 2));
+    assert_near(&a.linear(&b, &bias).at(..2), &a.at(..2).linear(&b, &bias), 1e-13);
+    let [a, b] = [a, b].map(|z| Tensor::complex(z.real(), z.imag() * 1e-30));
+    assert_near(&(a.matmul(b.t()).at(..2).imag() * 1e30), &(a.at(..2).matmul(b.t()).imag() * 1e30), 1e-13);
+}
