@@ -18,8 +18,8 @@ const SIDE: usize = 64;
 /// Recovers a complex image from the magnitudes of its Fourier transforms.
 #[derive(Parser)]
 struct Arguments {
-    /// How many plates the image is measured through. It takes about 4 to decide it
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    /// How many plates the image is measured through. With fewer, the descent takes longer or stalls
+    #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u8).range(1..))]
     plates: u8,
     /// Steps of gradient descent
     #[arg(long, value_name = "N", default_value_t = 200)]
