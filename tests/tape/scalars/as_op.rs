@@ -71,6 +71,18 @@ fn it_is_one_record_and_keeps_the_dtype() {
 }
 
 #[test]
+#[cfg(feature = "testing")]
+fn a_device_leaves_it_to_the_host() {
+    let (op, device) = (ScalarOp::new(Swing, 2), gradtape::testing::ProgramDevice::new().register());
+    let slope = |x: &Tensor| grad(x, |x| op.call(&x.sin()).square()).unwrap();
+    let (expected, x) = (slope(&batch()).to_vec(), batch().to_device(&device));
+    for result in [slope(&x), function(|[x]| slope(x)).call([&x]).unwrap()] {
+        assert_eq!(result.device(), device);
+        assert_close(&result.to_vec(), &expected);
+    }
+}
+
+#[test]
 fn a_third_derivative_and_bad_calls_are_errors() {
     let (op, x) = (ScalarOp::new(Swing, 2), batch());
     let error = grad(&x, |x| grad(x, |x| grad(x, |x| op.call(x)))).unwrap_err();
