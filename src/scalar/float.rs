@@ -51,7 +51,7 @@ impl<T: Real, D: Derivative<T>> Float for Active<T, D> {
     steps!(floor, ceil, round, trunc, signum);
 
     slopes! {
-        abs(x, _) => T::of(if x.is_zero() { 0.0 } else { x.value().signum() });
+        abs(x, _) => T::of(sign(x));
         recip(_, y) => -y * y;
         sqrt(_, y) => T::of(0.5) / y;
         cbrt(_, y) => (y * y * 3.0).recip();
@@ -158,6 +158,12 @@ impl<T: Real, D: Derivative<T>> Float for Active<T, D> {
     fn copysign(self, sign: Self) -> Self {
         if self.is_sign_negative() == sign.is_sign_negative() { self } else { -self }
     }
+}
+
+/// As for tensors, it is 0 at 0.
+#[inline]
+pub(super) fn sign<T: Real>(x: T) -> f64 {
+    if x.is_zero() { 0.0 } else { x.value().signum() }
 }
 
 /// Accurate near ±1.

@@ -18,6 +18,7 @@
 mod active;
 mod float;
 mod forward;
+mod incomplete;
 #[cfg(feature = "nalgebra")]
 mod linear_algebra;
 mod numbers;

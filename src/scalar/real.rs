@@ -6,7 +6,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use num_traits::{Float, FloatConst, FromPrimitive, NumAssign};
 
-use crate::kernels::math;
+use super::incomplete;
+use crate::kernels::math::{self, special};
 
 /// `f64`, or a [`Reverse`](super::Reverse) or [`Dual`](super::Dual) number over a `Real`.
 ///
@@ -52,6 +53,16 @@ pub trait Real:
     fn erf(self) -> Self;
     /// `1 - erf(x)`, accurate for large `x`.
     fn erfc(self) -> Self;
+    /// The inverse of [`erf`](Self::erf).
+    fn erfinv(self) -> Self;
+    /// `log(Φ(x))`, where Φ is the normal distribution function. It is accurate in both tails.
+    fn log_ndtr(self) -> Self;
+    /// The inverse of the normal distribution function.
+    fn ndtri(self) -> Self;
+    /// The modified Bessel function `I₀(x)`, times `exp(-|x|)`.
+    fn i0e(self) -> Self;
+    /// The modified Bessel function `I₁(x)`, times `exp(-|x|)`.
+    fn i1e(self) -> Self;
     /// The logarithm of the gamma function's absolute value.
     fn lgamma(self) -> Self;
 
@@ -62,6 +73,24 @@ pub trait Real:
 
     /// The derivative of [`digamma`](Self::digamma) of the given order.
     fn polygamma(self, order: u32) -> Self;
+
+    /// The regularised lower incomplete gamma function `P(self, x)`. It is NaN if either is negative, or `self` is above
+    /// 10¹⁰.
+    fn gammainc(self, x: Self) -> Self {
+        incomplete::gamma_tails(self, x)[0]
+    }
+
+    /// One less [`gammainc`](Self::gammainc), accurate far into the tail.
+    fn gammaincc(self, x: Self) -> Self {
+        incomplete::gamma_tails(self, x)[1]
+    }
+
+    /// The regularised incomplete beta function `Iₓ(self, b)`. It is NaN unless `self` and `b` are from 0 to 10¹⁰, and
+    /// `x` from 0 to 1.
+    fn betainc(self, b: Self, x: Self) -> Self {
+        incomplete::beta(self, b, x)
+    }
+
     /// `1 / (1 + e⁻ˣ)`.
     fn sigmoid(self) -> Self;
     /// `log(1 + eˣ)`, accurate for any `x`.
@@ -113,18 +142,23 @@ pub trait Real:
 pub trait Sealed {
     /// How many tapes an op on such a number may write to.
     const TAPES: usize;
+
+    /// The derivative of [`Real::log_ndtr`].
+    fn log_ndtr_slope(self) -> Self;
+}
+
+macro_rules! as_in_kernels {
+    ($module:ident: $($name:ident),+) => {$(
+        fn $name(self) -> f64 {
+            $module::$name(self)
+        }
+    )+};
 }
 
 impl Sealed for f64 {
     const TAPES: usize = 0;
-}
 
-macro_rules! as_in_kernels {
-    ($($name:ident),+) => {$(
-        fn $name(self) -> f64 {
-            math::$name(self)
-        }
-    )+};
+    as_in_kernels!(special: log_ndtr_slope);
 }
 
 impl Real for f64 {
@@ -138,7 +172,8 @@ impl Real for f64 {
         self
     }
 
-    as_in_kernels!(erf, erfc, lgamma, softplus, silu, gelu, gelu_tanh);
+    as_in_kernels!(special: erfinv, log_ndtr, ndtri, i0e, i1e);
+    as_in_kernels!(math: erf, erfc, lgamma, softplus, silu, gelu, gelu_tanh);
 
     #[inline]
     fn rsqrt(self) -> f64 {

@@ -89,11 +89,12 @@ fn functions_of_one_number_match_their_ops() {
     check(&unary!(Float: abs, recip, sqrt, exp, log2, floor, ceil, sin, cos, tan, asin, acos, atan), 1, &POINTS);
     check(&unary!(Float: sinh, cosh, tanh, asinh, acosh, atanh), 1, &POINTS);
     check(&unary!(Real: square, rsqrt, erf, erfc, lgamma, digamma, relu, sigmoid, log_sigmoid, softplus), 1, &POINTS);
-    check(&unary!(Real: silu, gelu, gelu_tanh), 1, &POINTS);
+    check(&unary!(Real: silu, gelu, gelu_tanh, erfinv, log_ndtr, ndtri, i0e, i1e), 1, &POINTS);
     let renamed = cases! { x:
         -x[0] => -&x[0];
         x[0].ln() => x[0].log();
         x[0].ln_1p() => x[0].log1p();
+        x[0].polygamma(2) => x[0].polygamma(2);
         x[0].exp_m1() => x[0].expm1();
         x[0].leaky_relu(Real::of(0.2)) => x[0].leaky_relu(0.2);
         x[0].elu(Real::of(1.5)) => x[0].elu(1.5);
@@ -131,6 +132,25 @@ fn functions_of_several_numbers_match_their_ops() {
         x[0].clamp(x[1], x[1] + x[2].abs()) => x[0].clamp(&x[1], &x[1] + x[2].abs());
     };
     check(&ternary, 3, &[-1.0, 0.0, 1.0, 2.5]);
+}
+
+#[test]
+fn incomplete_functions_match_their_ops() {
+    let gamma = cases! { x:
+        x[0].gammainc(x[1]) => x[0].gammainc(&x[1]);
+        x[0].gammaincc(x[1]) => x[0].gammaincc(&x[1]);
+    };
+    check(&gamma, 2, &[0.01, 0.5, 1.0, 2.0, 17.0, 20.5, 1e4, 1.01e4]);
+    let beta = cases! { x:
+        x[0].betainc(x[1], x[2] / (x[2] + 1.0)) => x[0].betainc(&x[1], &x[2] / (&x[2] + 1.0));
+    };
+    check(&beta, 3, &[0.2, 1.0, 3.0, 40.0, 5000.0]);
+    let at_the_ends = cases! { x:
+        Real::gammainc(Real::of(1.0), x[0]) => x[0].ones_like().gammainc(&x[0]);
+        Real::gammainc(Real::of(2.0), x[0]) => x[0].full_like(2.0).gammainc(&x[0]);
+        Real::betainc(Real::of(1.0), Real::of(2.0), x[0]) => x[0].ones_like().betainc(2.0, &x[0]);
+    };
+    check(&at_the_ends, 1, &[-1.0, 0.0, 1.0, INFINITY]);
 }
 
 #[test]
