@@ -8,8 +8,8 @@ pub(super) fn register(rules: &mut Rules) {
     });
     rules.add(&RFFT, Saves::NOTHING, |b| {
         let shape = b.input_spec(0).shape();
-        let odd = shape[halved_axis(shape, b.attrs().ints("axes"))?] % 2 == 1;
-        Ok([run(&IRFFT, [b.take_upstream().into()], b.attrs().clone().with("odd", odd))])
+        let length = shape[halved_axis(shape, b.attrs().ints("axes"))?] as i64;
+        Ok([run(&IRFFT, [b.take_upstream().into()], b.attrs().clone().with("length", length))])
     });
     rules.add(&IRFFT, Saves::NOTHING, |b| {
         let attrs = attrs!(axes = b.attrs().ints("axes"), normalized = b.attrs().bool("normalized"));

@@ -45,9 +45,9 @@ define_ops!(
     pub(crate) static RFFT: Op =
         transform!("Rfft", infer_rfft, rfft).with_attrs(&[AXES, NORMALIZED]).with_decomposition(decompose_rfft);
 
-    /// The adjoint of `Rfft`, for a signal whose last transformed axis has an `odd` length or an even one.
+    /// The adjoint of `Rfft`, for a signal whose last transformed axis has this `length`.
     pub(crate) static IRFFT: Op = transform!("Irfft", infer_irfft, irfft)
-        .with_attrs(&[AXES, ("odd", AttrType::Bool), NORMALIZED])
+        .with_attrs(&[AXES, ("length", AttrType::Int), NORMALIZED])
         .with_decomposition(decompose_irfft);
 );
 
@@ -102,7 +102,7 @@ impl Tensor {
         if widths.iter().any(|width| width[1] != 0) {
             z = z.pad(widths, 0.0);
         }
-        run(&IRFFT, [z.into()], attrs!(axes = axes, odd = sizes[sizes.len() - 1] % 2 == 1, normalized = true))
+        run(&IRFFT, [z.into()], attrs!(axes = axes, length = sizes[sizes.len() - 1], normalized = true))
     }
 
     #[track_caller]
@@ -159,8 +159,8 @@ fn infer_rfft(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
 fn infer_irfft(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     let spec = infer_fft(inputs, attrs)?.remove(0);
     let axis = halved_axis(spec.shape(), attrs.ints("axes"))?;
-    let len = (spec.shape()[axis] - 1).saturating_mul(2) + usize::from(attrs.bool("odd"));
-    ensure!(len > 0, "a signal of even length has at least two frequencies");
+    let (len, frequencies) = (usize::try_from(attrs.int("length")).unwrap_or(0), spec.shape()[axis]);
+    ensure!(len > 0 && len / 2 + 1 == frequencies, "no signal of length {len} has {frequencies} frequencies");
     Ok(vec![Spec::new(replacing_axis(spec.shape(), axis, &[len]), spec.dtype().part())])
 }
 

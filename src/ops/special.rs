@@ -63,7 +63,7 @@ impl Tensor {
         for bit in (0..count.ilog2()).rev() {
             power = if count >> bit & 1 == 1 { power.square() * &base } else { power.square() };
         }
-        power.into_dtype(self.dtype())
+        power.rounded_to(self.dtype())
     }
 }
 

@@ -10,6 +10,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use gradtape::function::Function;
 use gradtape::prelude::*;
 
+use crate::results::real_numbers;
+
 type Body<'a> = &'a dyn Fn(&[Tensor]) -> Vec<Tensor>;
 
 /// What a decomposed graph may hold beside primitives.
@@ -46,12 +48,11 @@ fn assert_agree(got: &[Tensor], want: &[Tensor], tolerance: impl Fn(DType) -> f6
     assert_eq!(got.len(), want.len());
     for (index, (got, want)) in got.iter().zip(want).enumerate() {
         assert_eq!(got.spec(), want.spec(), "result {index}");
-        if !want.dtype().is_float() {
+        if !want.dtype().is_float() && !want.dtype().is_complex() {
             assert_eq!(got, want, "result {index}");
             continue;
         }
-        let (tolerance, [got, want]) =
-            (tolerance(want.dtype()), [got, want].map(|x| x.cast(DType::F64).to_vec::<f64>()));
+        let (tolerance, [got, want]) = (tolerance(want.dtype()), [got, want].map(real_numbers));
         let floor = floor(&want);
         for (at, (got, want)) in got.into_iter().zip(want).enumerate() {
             let is_near = want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + floor);
