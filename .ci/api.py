@@ -222,7 +222,7 @@ class Crate:
         members = list(map(self.item, trait["items"]))
         for member in members:
             yield from self.promises_of(member, f"{name}::{member['name']}")
-        yield from (f"{name} implies {self.path(it)}" for it in parents_of(trait) if not self.is_private(it))
+        yield from (f"{name} implies {self.path(it)}" for it in self.ancestors_of(trait) if not self.is_private(it))
         if not self.is_sealed(trait):
             required = sorted(member["name"] for member in members if not has_default(member))
             yield name + REQUIRES + (listed(required + sorted(map(self.term, trait["bounds"]))) or "nothing")
@@ -232,12 +232,14 @@ class Crate:
         is_ours = self.document["paths"].get(str(path["id"]), {"crate_id": 0})["crate_id"] == 0
         return is_ours and path["id"] not in self.exported
 
-    def is_sealed(self, trait: Json) -> bool:
+    def ancestors_of(self, trait: Json) -> Iterator[Json]:
         for parent in parents_of(trait):
-            known = self.document["index"].get(str(parent["id"]))
-            if self.is_private(parent) or (known and self.is_sealed(known["inner"]["trait"])):
-                return True
-        return False
+            yield parent
+            if known := self.document["index"].get(str(parent["id"])):
+                yield from self.ancestors_of(known["inner"]["trait"])
+
+    def is_sealed(self, trait: Json) -> bool:
+        return any(map(self.is_private, self.ancestors_of(trait)))
 
     def promises_of_impl(self, impl: Json) -> Iterator[str]:
         named = filter(None, [impl["trait"], impl["for"].get("resolved_path")])

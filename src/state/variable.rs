@@ -149,6 +149,7 @@ impl Variable {
     }
 
     /// The dtype in which it would keep values of another.
+    #[cfg(feature = "io")]
     pub(crate) fn dtype_for(&self, dtype: DType) -> DType {
         if self.is_statistic() { dtype.widened() } else { dtype }
     }

@@ -170,6 +170,15 @@ fn a_step_that_nothing_uses_brings_no_nan_at_higher_orders() -> Result<()> {
 }
 
 #[test]
+fn a_first_derivative_keeps_no_flag_for_each_step() -> Result<()> {
+    let xs = Tensor::ones([7], DType::F64);
+    let traced = function(|[xs]| grad(xs, last_root)).trace([&xs])?;
+    let printed = traced.optimized(std::slice::from_ref(xs.spec()))?.to_string();
+    assert!(printed.contains("f64[7]") && !printed.contains("u8[7]"), "{printed}");
+    Ok(())
+}
+
+#[test]
 fn a_step_that_has_no_tangent_yet_brings_no_nan_at_second_order() -> Result<()> {
     let f = |x: &Tensor| Ok(scan(scalar(0.0), Tensor::new([0, 0]), |sum, _| (sum.sqrt() + x, ()))?.0);
     let traced = function(|[x]| hvp(x, x.ones_like(), f));
