@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use super::cross_entropy::CROSS_ENTROPY;
 use super::reduction::Reduction;
@@ -34,6 +34,8 @@ pub struct Shard {
 pub struct Tally {
     /// An f64 row for each mean over labels, of its value and its count, if there are any.
     pub means: Option<Tensor>,
+    /// Which of those rows is the loss itself, if one is, whatever else is computed from it.
+    pub row_of_loss: Option<usize>,
     /// `Mean` if the loss is the only such mean and nothing else uses it, and `Sum` if it is a loss's sum.
     pub reduction: Option<Reduction>,
     /// The ids of the variables that it may have changed.
@@ -54,13 +56,13 @@ impl Shard {
     /// Stops counting. Call it once the loss is known, and keep the shard for the backward pass.
     pub fn tally(&self, loss: &Tensor) -> Tally {
         self.counter.end();
-        let State { means, results, used, sums, changed, .. } = self.counter.observer.state.take();
+        let State { means, results, used, rows, sums, changed, .. } = self.counter.observer.state.take();
         let reduction = match &results[..] {
             [only] if *only == loss.id() && !used.contains(only) => Some(Reduction::Mean),
             _ => sums.contains(&loss.id()).then_some(Reduction::Sum),
         };
         let means = (!means.is_empty()).then(|| no_grad(|| Tensor::stack(&means, 0).reshape([-1, 2])));
-        Tally { means, reduction, changed: changed.into_iter().collect() }
+        Tally { means, row_of_loss: rows.get(&loss.id()).copied(), reduction, changed: changed.into_iter().collect() }
     }
 }
 
@@ -107,6 +109,8 @@ struct State {
     /// What the loss was given for each, and those of them that an op has taken since.
     results: Vec<TensorId>,
     used: HashSet<TensorId>,
+    /// The row of each result, and of each checked copy of one.
+    rows: HashMap<TensorId, usize>,
     sums: HashSet<TensorId>,
     changed: HashSet<TensorId>,
 }
@@ -129,6 +133,7 @@ impl Counter {
         let mut state = self.state.borrow_mut();
         state.means.extend(figures);
         state.results.push(result.id());
+        state.rows.insert(result.id(), index);
         result
     }
 }
@@ -148,6 +153,14 @@ impl Observer for Counter {
             state.of_all_rows.extend(outputs.iter().map(Tensor::id));
         }
         state.used.extend(ids().filter(|id| state.results.first() == Some(id)));
+        if let (Effect::Checks, Some(checked), [passed]) = (op.effect(), ids().next(), outputs) {
+            if let Some(&row) = state.rows.get(&checked) {
+                state.rows.insert(passed.id(), row);
+            }
+            if state.sums.contains(&checked) {
+                state.sums.insert(passed.id());
+            }
+        }
         if !matches!(op.effect(), Effect::None | Effect::Reads | Effect::Checks) {
             state.changed.extend(ids());
         }

@@ -30,15 +30,16 @@ struct Sums {
 
 impl Sums {
     fn like(first: &Outcome) -> Self {
-        let reduction = if first.loss.is_sum { Some(Reduction::Sum) } else { first.tally.reduction };
+        let stated = first.loss.is_sum.then_some(Reduction::Sum);
+        let reduction = stated.or(first.tally.reduction).or(first.tally.row_of_loss.map(|_| Reduction::Mean));
         let (weight, loss) = (Tensor::new(0.0), Tensor::new(0.0));
         Self { reduction, rows: 0.0, weight, loss, metrics: vec![], gradients: Gradients::default() }
     }
 
     fn add(&mut self, Outcome { loss, gradients, tally }: Outcome, rows: f64) {
-        let weight = match (self.reduction, tally.means.filter(|_| tally.reduction == Some(Reduction::Mean))) {
+        let weight = match (self.reduction, tally.means.zip(tally.row_of_loss)) {
             (Some(Reduction::Sum), _) => Tensor::new(1.0),
-            (Some(Reduction::Mean), Some(means)) => means.at((0, 1)),
+            (Some(Reduction::Mean), Some((means, row))) => means.at((row, 1)),
             // Its loss has other terms than the first had, so its rows count as the earlier ones did.
             (Some(Reduction::Mean), None) => &self.weight * (rows / self.rows),
             _ => Tensor::new(rows),

@@ -30,7 +30,7 @@ pub(super) fn by_rows(rounds: &[Round]) -> Vec<Vec<f64>> {
     rounds.iter().map(|round| round.shares.clone()).collect()
 }
 
-/// Also tells `whole_tally` what the loss is on the whole batch, if it is a sum or one mean over labels.
+/// Also tells `whole_tally` what the loss is on the whole batch, if it is a sum or has means over labels.
 pub(super) fn weigh(
     replicas: &Replicas,
     group: &ReplicaGroup,
@@ -62,7 +62,9 @@ pub(super) fn weigh(
     };
     let totals = replicas.total((0..count).flat_map(sums).collect())?;
     let whole: Vec<_> = totals.chunks(2).map(|sums| Mean { value: sums[0] / sums[1], count: sums[1] }).collect();
-    (whole_tally.reduction, whole_tally.means) = (reduction, Some(Tensor::new([[whole[0].value, whole[0].count]])));
+    let figures = Tensor::from_vec(whole.iter().flat_map(|mean| [mean.value, mean.count]).collect(), [count, 2])?;
+    (whole_tally.reduction, whole_tally.means) = (reduction, Some(figures));
+    whole_tally.row_of_loss = rounds[0].outcome.tally.row_of_loss;
     let weight = |own: &[Mean], index: usize| own[index].count / whole[index].count;
 
     let mut shards = means.iter().flatten().zip(rounds.iter().flat_map(|round| &round.shares));

@@ -199,13 +199,23 @@ fn accumulated_batches_train_as_one_large_one() {
 
 #[test]
 fn accumulation_counts_labels_and_adds_up_sums() {
-    let train = |batch_size, is_sum: bool, adjust: &dyn for<'a> Fn(Trainer<'a, 2>) -> Trainer<'a, 2>| {
+    let train = |batch_size, form: &str, adjust: &dyn for<'a> Fn(Trainer<'a, 2>) -> Trainer<'a, 2>| {
         let model = Linear::new(2, 3, &Rng::new(0)).into_dtype(DType::F64);
         let labels = Tensor::new([0, -100, -100, -100, 1, 2, 2, 0, -100, 1, 1]);
         let data = TensorDataset::new([Rng::new(1).normal([11, 2], DType::F64), labels]).unwrap();
-        let loss = |[x, y]: &[Tensor; 2], _: Mode| match is_sum {
-            true => Loss::sum(model.forward(x).square().sum(..)),
-            false => Loss::new(model.forward(x).cross_entropy(y)),
+        let loss = |[x, y]: &[Tensor; 2], _: Mode| {
+            let logits = model.forward(x);
+            if form == "sum" {
+                return Ok(Loss::sum(logits.square().sum(..)));
+            }
+            let other = (form == "beside another").then(|| (-&logits).cross_entropy(y));
+            let loss = logits.cross_entropy(y);
+            Ok::<_, Error>(match (form, other) {
+                (_, Some(other)) => Loss::new(loss).metric("other", other),
+                ("reported", _) => Loss::new(loss.clone()).metric("perplexity", loss.exp()),
+                ("checked", _) => Loss::new(loss.check_numerics("loss")?),
+                _ => Loss::new(loss),
+            })
         };
         let optimizer = Sgd::new(&model, 0.01);
         let trainer = Trainer::new(&model, &optimizer, loss).progress(false);
@@ -213,11 +223,11 @@ fn accumulation_counts_labels_and_adds_up_sums() {
         Tensor::concat(&[model.weight.read().flatten(..), Tensor::new([loss])], 0)
     };
     let group = gradtape::device::ReplicaGroup::parallel(&[0, 1].map(gradtape::device::Device::cpu)).unwrap();
-    for is_sum in [false, true] {
-        let whole = train(11, is_sum, &|trainer| trainer);
-        assert_relative_eq!(train(1, is_sum, &|it| it.accumulate(11)), whole, epsilon = 1e-12);
-        assert_relative_eq!(train(4, is_sum, &|it| it.accumulate(3).traced()), whole, epsilon = 1e-12);
-        assert_relative_eq!(train(4, is_sum, &|it| it.accumulate(3).replicas(&group)), whole, epsilon = 1e-12);
+    for form in ["sum", "alone", "reported", "checked", "beside another"] {
+        let whole = train(11, form, &|trainer| trainer);
+        assert_relative_eq!(train(1, form, &|it| it.accumulate(11)), whole, epsilon = 1e-12);
+        assert_relative_eq!(train(4, form, &|it| it.accumulate(3).traced()), whole, epsilon = 1e-12);
+        assert_relative_eq!(train(4, form, &|it| it.accumulate(3).replicas(&group)), whole, epsilon = 1e-12);
     }
 }
 
