@@ -94,6 +94,7 @@ struct Ray {
     /// 1 at the origin, so that it is safe to divide by.
     radius_squared: Tensor,
     unit: Tensor,
+    is_origin: Tensor,
 }
 
 impl Ray {
@@ -102,16 +103,16 @@ impl Ray {
         let is_origin = larger.eq(0.0);
         let unit = is_origin.select(1.0, larger);
         let [x, y] = [x, y].map(|it| it.in_units_of(&unit));
-        Self { radius_squared: is_origin.select(1.0, x.square() + y.square()), x, unit }
+        Self { radius_squared: is_origin.select(1.0, x.square() + y.square()), x, unit, is_origin }
     }
 
     fn cosine(self) -> Tensor {
         self.x / self.radius_squared.sqrt()
     }
 
-    /// `g x / (x² + y²)`.
+    /// `g x / (x² + y²)`, with no slope at the origin. The choice also keeps XLA from multiplying the two divisors.
     fn over_radius_squared(self, g: Tensor) -> Tensor {
-        g * (self.x / self.radius_squared) / self.unit
+        g * self.is_origin.select(0.0, self.x / self.radius_squared) / self.unit
     }
 }
 

@@ -95,6 +95,13 @@ fn undeclared(name: &str, wanted: AttrType) -> ! {
 #[derive(Clone, Debug)]
 pub struct Object(Arc<dyn Any + Send + Sync>);
 
+impl Object {
+    /// The same for equal objects, and for no others.
+    pub(crate) fn address(&self) -> *const () {
+        Arc::as_ptr(&self.0).cast()
+    }
+}
+
 impl PartialEq for Object {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

@@ -197,16 +197,17 @@ struct Ray<T> {
     /// 1 at the origin, so that it is safe to divide by.
     radius_squared: T,
     unit: f64,
+    is_origin: bool,
 }
 
 impl<T: Real> Ray<T> {
     fn to(x: T, y: T) -> Self {
         if x.is_zero() && y.is_zero() {
-            return Self { x, radius_squared: T::one(), unit: 1.0 };
+            return Self { x, radius_squared: T::one(), unit: 1.0, is_origin: true };
         }
         let unit = x.value().abs().max(y.value().abs());
         let [x, y] = [x, y].map(|it| if it.is_infinite() { it.signum() } else { it / unit });
-        Self { x, radius_squared: x * x + y * y, unit }
+        Self { x, radius_squared: x * x + y * y, unit, is_origin: false }
     }
 
     fn cosine(self) -> T {
@@ -215,6 +216,6 @@ impl<T: Real> Ray<T> {
 
     /// The cosine over the radius.
     fn over_radius(self) -> T {
-        self.x / self.radius_squared / self.unit
+        if self.is_origin { T::zero() } else { self.x / self.radius_squared / self.unit }
     }
 }

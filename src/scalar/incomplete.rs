@@ -19,6 +19,9 @@ pub(super) fn gamma_tails<T: Real>(a: T, x: T) -> [T; 2] {
     if x.is_infinite() {
         return [T::one(), T::zero()];
     }
+    if a.is_zero() && x.is_zero() {
+        return [T::zero(), T::one()];
+    }
     if x < a + 1.0 {
         let lower = poisson_term(a, x) * lower_series(a, x);
         return [lower, T::one() - lower];
@@ -45,6 +48,9 @@ pub(super) fn beta<T: Real>(a: T, b: T, x: T) -> T {
         return (a + b + x) * f64::NAN;
     }
     let y = T::one() - x;
+    if (a.is_zero() && x.is_zero()) || (b.is_zero() && y.is_zero()) {
+        return T::of(x.value());
+    }
     if x * (b + 1.0) > y * (a + 1.0) { T::one() - beta_tail(b, a, y, x) } else { beta_tail(a, b, x, y) }
 }
 

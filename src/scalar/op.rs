@@ -58,20 +58,22 @@ impl ScalarOp {
     /// Unless `x` is of floats and has an axis, and the function returns as many numbers as was stated.
     #[track_caller]
     pub fn call(&self, x: &Tensor) -> Tensor {
-        self.derivative(x, None, &[]).or_panic()
+        Self::derivative(&attrs!(function = self.0.clone()), x, None, &[]).or_panic()
     }
 
-    /// The op that a call of [`SCALAR_FUNCTION`] belongs to, and whether that call has a seed.
-    pub(crate) fn of(attrs: &Attrs) -> (&Self, bool) {
-        (attrs.object("function").expect("only `derivative` makes these attributes"), attrs.bool("seeded"))
-    }
-
-    /// The function's derivative along each of `directions` in turn. With a `seed`, the gradient of its product with that.
+    /// The derivative, along each of `directions` in turn, of the function in the attributes `of` a call. With a `seed`,
+    /// the gradient of its product with that.
     #[track_caller]
-    pub(crate) fn derivative(&self, x: &Tensor, seed: Option<&Tensor>, directions: &[&Tensor]) -> Result<Tensor> {
+    pub(crate) fn derivative(of: &Attrs, x: &Tensor, seed: Option<&Tensor>, directions: &[&Tensor]) -> Result<Tensor> {
         let inputs = [x].into_iter().chain(seed).chain(directions.iter().copied()).map(Input::from).collect();
-        let attrs = attrs!(function = Arc::new(self.clone()), seeded = seed.is_some());
-        Ok(run_all(&SCALAR_FUNCTION, inputs, attrs)?.remove(0))
+        Ok(run_all(&SCALAR_FUNCTION, inputs, of.clone().with("seeded", seed.is_some()))?.remove(0))
+    }
+}
+
+impl Definition {
+    /// That of a call, and whether the call has a seed.
+    fn of(attrs: &Attrs) -> (&Self, bool) {
+        (attrs.object("function").expect("only `ScalarOp::call` makes these attributes"), attrs.bool("seeded"))
     }
 }
 
@@ -88,7 +90,7 @@ pub(crate) static SCALAR_FUNCTION: Op = Op::new("ScalarFunction", 1..=usize::MAX
     .on_host();
 
 fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
-    let ((op, is_seeded), x) = (ScalarOp::of(attrs), inputs[0]);
+    let ((op, is_seeded), x) = (Definition::of(attrs), inputs[0]);
     ensure!(x.dtype().is_float(), "a scalar function takes floats");
     let Some((&len, batch)) = x.shape().split_last() else {
         return Err(error!(
@@ -99,11 +101,11 @@ fn infer(inputs: &[&Spec], attrs: &Attrs) -> Result<Vec<Spec>> {
     if inputs.len() > 3 {
         return Err(error!(Unimplemented, "a `ScalarOp` has two orders of derivatives, and this is a third"));
     }
-    Ok(vec![x.with_shape([batch, &[if is_seeded { len } else { op.0.outputs }]].concat())])
+    Ok(vec![x.with_shape([batch, &[if is_seeded { len } else { op.outputs }]].concat())])
 }
 
 fn compute(call: &mut Call) -> Result<Vec<Tensor>> {
-    let ((ScalarOp(op), is_seeded), spec) = (ScalarOp::of(call.attrs), &call.outputs[0]);
+    let ((op, is_seeded), spec) = (Definition::of(call.attrs), &call.outputs[0]);
     let read = |x: &Tensor| Ok((x.converted(DType::F64)?.to_vec::<f64>(), x.shape()[x.shape().len() - 1]));
     let inputs = call.inputs().map(read).collect::<Result<Vec<_>>>()?;
     let mut results = Vec::with_capacity(spec.numel());

@@ -165,3 +165,13 @@ fn complex_numbers_go_in_and_out_and_are_arranged_and_transformed() {
     };
     assert_agrees(&device, 0.0, &inputs, |inputs| inputs.iter().flat_map(body).collect());
 }
+
+#[test]
+fn the_slope_of_an_angle_holds_far_from_the_unit_circle() {
+    let (_, device) = start(&options("angle"));
+    let z = Tensor::new([Complex::new(0f32, 1e-25), Complex::new(1e25, 0.0), Complex::new(1e-20, 1e-20)]);
+    assert_agrees(&device, 4.0, &[z], |z| {
+        let slope = grad(&z[0], |z| z.angle().sum(..)).unwrap();
+        named![slope.real(), slope.imag()]
+    });
+}

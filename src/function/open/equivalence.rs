@@ -165,11 +165,15 @@ fn settings(graph: &Graph, node: &Node) -> String {
         attrs.retain(|(name, _)| !["left", "right", "output"].contains(name));
         return format!("{:?} {:?} {attrs:?}", long_labels(graph, node), &specs[2..]);
     }
-    let objects = attrs.extract_if(.., |(_, attr)| matches!(attr, Attr::Object(_))).count();
-    // Such a node was equal to no other when the traces were compared, and must not be now.
-    let is_opaque = objects > 0 && node.flow().is_none() && !is_only_for_derivatives(node);
-    let address = is_opaque.then_some(std::ptr::from_ref(node));
-    format!("{specs:?} {attrs:?} {address:?}")
+    let mut objects = Vec::new();
+    attrs.retain(|(_, attr)| {
+        let Attr::Object(object) = attr else { return true };
+        objects.push(object.address());
+        false
+    });
+    // Each trace makes its own closures and bodies.
+    let is_opaque = node.flow().is_none() && !is_only_for_derivatives(node);
+    format!("{specs:?} {attrs:?} {:?}", is_opaque.then_some(objects))
 }
 
 /// For the operands and the result of a product, the size of each axis that is not 1, and where its label is first seen.

@@ -92,3 +92,15 @@ fn a_third_derivative_and_bad_calls_are_errors() {
     assert_says(panic_message(|| op.call(&Tensor::new(1.0))), &["last axis"]);
     assert_says(panic_message(|| ScalarOp::new(Swing, 3).call(&x)), &["returns 2 numbers", "made for 3"]);
 }
+
+#[test]
+fn its_batch_can_be_left_open() -> gradtape::Result<()> {
+    let (op, axis) = (ScalarOp::new(Swing, 2), gradtape::function::OpenAxis::new("batch", 1..=8).at(0, 0));
+    let open = function(|[x]| grad(x, |x| op.call(x).square())).trace_open([&batch().at(..2)], &[axis])?;
+    approx::assert_relative_eq!(
+        open.call(&[&batch()])?[0],
+        grad(&batch(), |x| in_tensors(x).square())?,
+        epsilon = 1e-12
+    );
+    Ok(())
+}

@@ -151,6 +151,11 @@ fn incomplete_functions_match_their_ops() {
         Real::betainc(Real::of(1.0), Real::of(2.0), x[0]) => x[0].ones_like().betainc(2.0, &x[0]);
     };
     check(&at_the_ends, 1, &[-1.0, 0.0, 1.0, INFINITY]);
+    let zero = Tensor::new(0.0);
+    let of_tensors =
+        [zero.gammainc(0.0), zero.gammaincc(0.0), zero.betainc(2.0, 0.0), zero.ones_like().betainc(0.0, 1.0)];
+    let plain = [0.0.gammainc(0.0), 0.0.gammaincc(0.0), 0.0.betainc(2.0, 0.0), 1.0.betainc(0.0, 1.0)];
+    assert_eq!(plain, of_tensors.map(|it| it.item::<f64>()));
 }
 
 #[test]
