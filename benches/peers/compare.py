@@ -90,13 +90,23 @@ def taking_part(commands: dict[str, list[str]], workload: str) -> list[tuple[str
     return [(engine, command) for engine, command in pair if engine in commands]
 
 
-def measure(commands: dict[str, list[str]], workloads: list[str], rounds: int) -> tuple[Rows, list[str]]:
+def measure(commands: dict[str, list[str]], workloads: list[str], rounds: int, limit: float) -> tuple[Rows, list[str]]:
     """Returns what was measured, and the runs that failed."""
     rows: Rows = {}
     failures = []
     for workload in workloads:
+        too_slow = set()
         for engine, command in taking_part(commands, workload) * rounds:
-            run = subprocess.run([*command, workload], cwd=HERE, check=False, capture_output=True, text=True)
+            if engine in too_slow:
+                continue
+            try:
+                run = subprocess.run(
+                    [*command, workload], cwd=HERE, check=False, capture_output=True, text=True, timeout=limit
+                )
+            except subprocess.TimeoutExpired:
+                too_slow.add(engine)
+                print(f"{engine} took over {limit:g} s on {workload}, and is left out", file=sys.stderr)
+                continue
             if run.returncode != 0:
                 failures.append(f"{engine} on {workload}")
                 print(f"{failures[-1]} failed:\n{run.stderr}", file=sys.stderr)
@@ -119,21 +129,33 @@ def table(title: str, engines: list[str], workloads: list[str], cell: Callable[[
     return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def tables(results: Results) -> str:
-    pairs = {f"{peer} ÷ {ours}": (ours, peer) for ours in RIVALS for peer in results.peers_of(ours)}
-    ratios = table(
-        "The peer's time divided by ours", [*pairs], results.workloads, lambda it, w: results.ratio(*pairs[it], w)
-    )
+def tables_of_all_engines(results: Results, workloads: list[str]) -> list[str]:
+    ratios = [
+        table(f"The peer's time divided by {ours}'s", peers, workloads, partial(results.ratio, ours))
+        for ours in RIVALS
+        if (peers := results.peers_of(ours))
+    ]
     fields = {
         "ms": "Milliseconds a step",
         "first_ms": "Milliseconds for the first step",
         "peak_mb": "Peak memory above the idle process, in MiB",
     }
-    others = [
-        table(title, results.engines, results.workloads, partial(results.value, field=field))
-        for field, title in fields.items()
-    ]
-    return "\n".join([ratios, *others] if pairs else others)
+    return ratios + [table(fields[it], results.engines, workloads, partial(results.value, field=it)) for it in fields]
+
+
+def table_of_a_pair(results: Results, title: str, workloads: list[str]) -> str:
+    ours, peer, _ = PAIRS[workloads[0]]
+    columns = {"ratio": partial(results.ratio, ours, peer)}
+    for field, unit in {"ms": "ms", "first_ms": "ms, first", "peak_mb": "MiB"}.items():
+        columns[f"our {unit}"] = partial(results.value, ours, field=field)
+        columns[f"its {unit}"] = partial(results.value, peer, field=field)
+    return table(f"{title}: {ours} against {peer}", [*columns], workloads, lambda column, it: columns[column](it))
+
+
+def tables(results: Results) -> str:
+    small, models, loops = ([it for it in group if it in results.workloads] for group in (SMALL, MODELS, LOOPS))
+    pairs = [table_of_a_pair(results, title, it) for title, it in [("Models", models), ("Loops", loops)] if it]
+    return "\n".join((tables_of_all_engines(results, small) if small else []) + pairs)
 
 
 def draw(results: Results) -> None:
@@ -144,7 +166,7 @@ def draw(results: Results) -> None:
     chart, panels = plt.subplots(len(compared), figsize=(9, 3.2 * len(compared)), squeeze=False, layout="constrained")
     for (panel,), ours in zip(panels, compared, strict=True):
         peers = results.peers_of(ours)
-        names = [name for name in results.workloads if results.value(ours, name, "ms")]
+        names = [name for name in results.workloads if any(results.ratio(ours, peer, name) for peer in peers)]
         width = 0.8 / len(peers)
         for index, peer in enumerate(peers):
             ratios = {x: r for x, name in enumerate(names) if (r := results.ratio(ours, peer, name))}
@@ -173,6 +195,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
     parser.add_argument("--rounds", type=int, default=3, help="how many times each engine takes its turn")
+    parser.add_argument("--limit", type=float, default=300, help="seconds after which a run is left out")
     parser.add_argument("--peers-target", type=Path, default=ROOT / "target" / "peers", help="for candle and burn")
     parser.add_argument("--write", metavar="CPU", help=f"update {PAGE.name} and its chart, naming this processor")
     args = parser.parse_args()
@@ -187,7 +210,7 @@ def main() -> None:
         parser.error(f"{PAGE} has lost the comments that mark where the tables go")
 
     commands = {engine: command_for(engine, args.peers_target) for engine in results.engines}
-    results.rows, failures = measure(commands, args.workloads, args.rounds)
+    results.rows, failures = measure(commands, args.workloads, args.rounds, args.limit)
     print(tables(results))
     if failures:
         sys.exit(f"failed, so nothing was written: {', '.join(failures)}")
