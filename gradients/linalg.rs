@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::ops::Keep;
 use crate::ops::linalg::Triangle::{Lower, Upper};
 use crate::ops::linalg::determinants::{COFACTORS, COFACTORS_GRAD, DET, SLOGDET};
-use crate::ops::linalg::factors::{CHOLESKY, CHOLESKY_FAILS, EIGH, EIGVALSH, QR, SVD, SVDVALS};
+use crate::ops::linalg::factors::{CHOLESKY, CHOLESKY_FAILS, EIGH, EIGVALSH, QR, SVD, SVDVALS, last_near_largest};
 use crate::ops::linalg::pseudoinverse::PINV;
 use crate::ops::linalg::systems::{INVERSE, SOLVE, SOLVE_TRIANGULAR};
 use crate::tensor::{DType, Tensor};
@@ -169,7 +169,7 @@ fn fixed_phases(vectors: &Tensor, spins: Tensor) -> Tensor {
         return vectors.zeros_like();
     }
     let real = vectors.real();
-    let is_largest = real.argmax(-2).one_hot(real.shape()[real.rank() - 2], DType::Bool).t();
+    let is_largest = last_near_largest(&real.stop_gradient()).one_hot(real.shape()[real.rank() - 2], DType::Bool).t();
     Tensor::complex(0.0, is_largest.select(spins / is_largest.select(real, 0.0).sum(Keep(-2)), 0.0))
 }
 

@@ -1,5 +1,7 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E};
 
+use num_complex::Complex;
+
 use super::complex::{rsqrt1p, through_direction};
 use super::pointwise::{INPUTS as INPUT, NOTHING, OUTPUT};
 use super::{Contribution, Rules};
@@ -30,20 +32,25 @@ pub(super) fn register(rules: &mut Rules) {
     rules.composed_unary(&TAN, OUTPUT, |g, y| g * (y.square() + 1.0));
     rules.composed_unary(&ASIN, INPUT, |g, x| g * asin_slope(x));
     rules.composed_unary(&ACOS, INPUT, |g, x| -g * asin_slope(x));
-    rules.composed_unary(&ATAN, INPUT, |g, x| g / (x.square() + 1.0));
+    rules.composed_unary(&ATAN, INPUT, |g, x| match x.dtype().is_complex() {
+        true => g / (x + Complex::<f64>::I) / (x - Complex::<f64>::I),
+        false => g / (x.square() + 1.0),
+    });
     rules.composed_unary(&SINH, INPUT, |g, x| g * x.cosh());
     rules.composed_unary(&COSH, INPUT, |g, x| g * x.sinh());
     rules.unary(&TANH, OUTPUT, |g, y| match g.dtype().is_complex() {
         true => g * ((1.0 - y) * (1.0 + y)),
         false => run_binary(&TANH_GRAD, g, y),
     });
-    rules.composed_unary(
-        &ASINH,
-        INPUT,
-        |g, x| if x.dtype().is_real() { g / x.hypot(1.0) } else { g * rsqrt1p(&x.square()) },
-    );
+    rules.composed_unary(&ASINH, INPUT, |g, x| match x.dtype().is_complex() {
+        true => g * asin_slope(&Tensor::complex(x.imag(), x.real())).conj(),
+        false => g / x.hypot(1.0),
+    });
     rules.composed_unary(&ACOSH, INPUT, |g, x| g * (x - 1.0).rsqrt() * rsqrt1p(x));
-    rules.composed_unary(&ATANH, INPUT, |g, x| g / ((1.0 - x) * (1.0 + x)));
+    rules.composed_unary(&ATANH, INPUT, |g, x| match x.dtype().is_complex() {
+        true => g / (1.0 - x) / (1.0 + x),
+        false => g / ((1.0 - x) * (1.0 + x)),
+    });
     rules.composed_unary(&ERF, INPUT, |g, x| g * (-x.square()).exp() * FRAC_2_SQRT_PI);
     rules.composed_unary(&ERFC, INPUT, |g, x| g * (-x.square()).exp() * -FRAC_2_SQRT_PI);
     rules.composed_unary(&LGAMMA, INPUT, |g, x| g * x.digamma());

@@ -8,7 +8,7 @@ use super::args::{axis_index, listed_axes};
 use super::decomposing::{replacing_axis, with_trailing_axes};
 use super::{Ints, or_refuse};
 use crate::eager::facts::{Autocast, AxisMap, CallSpec, Linearity};
-use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, define_ops, run};
+use crate::eager::{AttrType, Attrs, Call, Op, Primitive, attrs, autocast, define_ops, run};
 use crate::error::{Result, ensure};
 use crate::kernels::fourier::{self, Part, Weights};
 use crate::kernels::pool::ensure_room;
@@ -107,7 +107,7 @@ impl Tensor {
 
     #[track_caller]
     fn made_complex(&self, name: &str) -> Tensor {
-        self.clone().into_dtype(or_refuse(name, &[self], self.dtype().complex()))
+        self.clone().into_dtype(or_refuse(name, &[self], autocast::full(self.dtype()).complex()))
     }
 
     #[track_caller]

@@ -301,7 +301,7 @@ fn complex_product(op: &Op, inputs: &[Tensor], attrs: &Attrs) -> Result<Vec<Tens
     let elements = (a.numel() + c.numel() + outputs[0].numel()) as u128;
     if product_flops(op, &CallSpec { inputs: &specs, outputs, attrs }) > FLOPS_WORTH_A_SUM * elements {
         let (ad, bc) = (equation.run(&a, &d, None)?, equation.run(&b, &c, None)?);
-        let product = Tensor::complex(equation.run(&(a + b), &(c - d), None)? + (&ad - &bc), ad + bc);
+        let product = Tensor::complex(equation.run(&(a + b), &(c - d), Some(&ad - &bc))?, ad + bc);
         return Ok(vec![inputs[2..].iter().fold(product, |sum, addend| sum + addend)]);
     }
     let [real, imag] = inputs.get(2).map_or([None, None], |addend| addend.parts().map(Some));

@@ -40,7 +40,8 @@ impl Tensor {
     /// As for [`masked_select`](Self::masked_select).
     #[track_caller]
     pub fn nonzero(&self) -> Result<Tensor> {
-        let places = true_places("Nonzero", &self.cast(DType::Bool))?;
+        let places =
+            true_places("Nonzero", &if self.dtype().is_complex() { self.ne(0.0) } else { self.cast(DType::Bool) })?;
         let positions = Tensor::build(&[places.len(), self.rank()], |out: &mut [i64]| {
             for (row, mut place) in out.chunks_exact_mut(self.rank().max(1)).zip(places.iter().copied()) {
                 for (position, &size) in row.iter_mut().zip(self.shape()).rev() {

@@ -10,6 +10,10 @@ pub(crate) fn quotient<T: Real>(x: Complex<T>, y: Complex<T>) -> Complex<T> {
     // Otherwise both are turned by a quarter, which leaves their quotient as it is.
     let is_level = y.re.abs() >= y.im.abs();
     let [a, b, c, d] = if is_level { [x.re, x.im, y.re, y.im] } else { [x.im, -x.re, y.im, -y.re] };
+    // A sum of two such parts would overflow.
+    let is_huge = a.abs().max(b.abs()).max(c.abs()) > T::max_value() * T::of(0.5);
+    let scale = if is_huge { T::of(0.5) } else { T::one() };
+    let [a, b, c, d] = [a * scale, b * scale, c * scale, d * scale];
     let slope = if d == T::zero() { d } else { d / c };
     let divisor = c + d * slope;
     Complex::new((a + b * slope) / divisor, (b - a * slope) / divisor)

@@ -9,11 +9,18 @@ pub(crate) fn mul(z: &Tensor, w: &Tensor) -> Tensor {
     Tensor::complex(&a * &c - &b * &d, a * d + b * c)
 }
 
+/// A factor, 1 or ½, after which two numbers of this size can be added.
+fn room_for_a_sum(size: &Tensor) -> Tensor {
+    size.gt(size.dtype().largest() / 2.0).select(Tensor::scalar(0.5, size.dtype()), 1.0)
+}
+
 /// As the kernel does it.
 pub(crate) fn div(z: &Tensor, w: &Tensor) -> Tensor {
     let is_level = w.real().abs().ge(w.imag().abs());
     let turned = |[x, y]: [Tensor; 2]| [is_level.select(&x, &y), is_level.select(&y, -&x)];
     let ([a, b], [c, d]) = (turned(z.parts()), turned(w.parts()));
+    let scale = room_for_a_sum(&a.abs().maximum(b.abs()).maximum(c.abs()));
+    let [a, b, c, d] = [a, b, c, d].map(|part| part * &scale);
     let slope = d.eq(0.0).select(&d, &d / &c);
     let divisor = c + d * &slope;
     Tensor::complex((&a + &b * &slope) / &divisor, (b - a * slope) / divisor)
@@ -46,7 +53,9 @@ pub(crate) fn expm1(z: &Tensor) -> Tensor {
 /// `log(x + iy)`, given also `x - 1` without rounding, which decides the real part near the unit circle.
 fn log_of(x: &Tensor, excess: &Tensor, y: &Tensor) -> Tensor {
     let squared_excess = excess * (x + 1.0) + y.square();
-    Tensor::complex(squared_excess.abs().lt(0.5).select(squared_excess.log1p() * 0.5, x.hypot(y).log()), y.atan2(x))
+    let scale = room_for_a_sum(&x.abs().maximum(y.abs()));
+    let far = (x * &scale).hypot(y * &scale).log() - scale.log();
+    Tensor::complex(squared_excess.abs().lt(0.5).select(squared_excess.log1p() * 0.5, far), y.atan2(x))
 }
 
 pub(crate) fn log(z: &Tensor) -> Tensor {

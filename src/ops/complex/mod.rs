@@ -7,7 +7,7 @@ use super::decomposing::{formula, is};
 use super::elementwise::elementwise;
 use super::operand::run_binary;
 use super::{Operand, or_refuse, same_float};
-use crate::eager::facts::{Identity, Linearity};
+use crate::eager::facts::{Autocast, Identity, Linearity};
 use crate::eager::{Attrs, Op, attrs, run};
 use crate::error::Result;
 use crate::kernels::math;
@@ -15,7 +15,7 @@ use crate::tensor::{DType, Tensor};
 
 elementwise! {
     COMPLEX "Complex" _(re, im) -> whole parts: num_complex::Complex::new(re, im)
-        => .linear(Linearity::Joint).with_primitive(is!(Complex));
+        => .linear(Linearity::Joint).with_autocast(Autocast::Full).with_primitive(is!(Complex));
     REAL "Real" _(z) -> part complex: z.re
         => .linear(Linearity::Joint).with_identities(&[Identity::TakesBack(&COMPLEX, 0)]).with_primitive(is!(Real));
     IMAG "Imag" _(z) -> part complex: z.im
@@ -56,9 +56,10 @@ impl Tensor {
     pub fn polar(abs: impl Operand, angle: impl Operand) -> Tensor {
         let (abs_dtype, angle_dtype) = (abs.dtype(), angle.dtype());
         let (abs, angle) = (abs.into_input(angle_dtype), angle.into_input(abs_dtype));
+        let [abs, angle] = [&*abs, &*angle].map(|x| x.clone().rounded_to(x.dtype()));
         let checked = same_float(&[abs.spec(), angle.spec()]).and_then(|()| abs.dtype().complex());
         or_refuse("Polar", &[&abs, &angle], checked);
-        Tensor::complex(&*abs * angle.cos(), &*abs * angle.sin())
+        Tensor::complex(&abs * angle.cos(), abs * angle.sin())
     }
 
     /// The real parts. A real tensor is its own.

@@ -39,7 +39,8 @@ define_ops!(
         |call| for_each_matrix(call, &|a, _| Ok(vec![scalar(linalg::cholesky(a[0]).is_err().into())])),
     )
     .with_axes(AxisMap::Leading(2))
-    .with_decomposition(|x, _| Ok(vec![decompose_cholesky_fails(&x[0].cast(DType::F64))]));
+    .with_decomposition(|x, _| Ok(vec![decompose_cholesky_fails(&x[0].cast(x[0].dtype().widest()))]))
+    .also_on_complex();
 
     pub(crate) static EIGH: Op = matrix_op!("Eigh", square n => [[n], [n, n]], |a, _| linalg::eigh(a)?)
         .with_decomposition(|x, attrs| in_f64(&EIGH, x, attrs, &[0.0; 3], &|x| decompose_eigh(&x[0])))
@@ -111,7 +112,7 @@ impl Tensor {
     /// ```
     #[track_caller]
     pub fn cholesky_each(&self) -> (Tensor, Tensor) {
-        let (_, n) = or_refuse("Cholesky", &[self], square(self.spec()));
+        let (_, n) = or_refuse("Cholesky", &[self], square(&self.spec().with_dtype(self.dtype().part())));
         let failed = run(&CHOLESKY_FAILS, [self.into()], attrs!());
         let safe = failed.unsqueeze(-1).unsqueeze(-1).select(Tensor::eye(n, self.dtype()).placed_like(self), self);
         (safe.cholesky().or_panic(), failed)
@@ -184,8 +185,20 @@ fn asserted_converged(values: Tensor) -> Result<Tensor> {
 
 /// A row with the sign of the largest element of each column, and of equals the last.
 fn column_signs(vectors: &Tensor) -> Tensor {
-    let upwards = vectors.flip(-2);
-    signs(&upwards.gather_in_range(&upwards.abs().argmax(-2).unsqueeze(-2), vectors.rank() - 2))
+    let rows = match vectors.dtype().is_complex() {
+        true => last_near_largest(&vectors.abs()),
+        false => last_largest(&vectors.abs()),
+    };
+    signs(&vectors.gather_in_range(&rows.unsqueeze(-2), vectors.rank() - 2))
+}
+
+fn last_largest(sizes: &Tensor) -> Tensor {
+    -sizes.flip(-2).argmax(-2) + (sizes.shape()[sizes.rank() - 2] - 1)
+}
+
+/// The row that sets each complex column's phase. Symmetry often makes sizes equal, and rounding must not choose then.
+pub(crate) fn last_near_largest(sizes: &Tensor) -> Tensor {
+    last_largest(&sizes.minimum(sizes.max(Keep(-2)) * 0.9999))
 }
 
 /// What makes each element positive.
@@ -205,8 +218,8 @@ fn decompose_cholesky_fails(a: &Tensor) -> Tensor {
     if a.numel() == 0 {
         return filled(0.0, &a.shape()[..a.rank() - 2], DType::Bool);
     }
-    let factor = run(&CHOLESKY_UNCHECKED, [(a * 0.5 + a.t() * 0.5).into()], attrs!());
-    factor.diagonal(0).gt(0.0).logical_not().max(-1).logical_or(is_not_finite(a))
+    let factor = run(&CHOLESKY_UNCHECKED, [(a * 0.5 + a.adjoint() * 0.5).into()], attrs!());
+    factor.diagonal(0).real().gt(0.0).logical_not().max(-1).logical_or(is_not_finite(a))
 }
 
 fn decompose_eigh(a: &Tensor) -> Result<Vec<Tensor>> {

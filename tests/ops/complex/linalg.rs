@@ -84,3 +84,29 @@ fn a_large_product_agrees_with_its_rows_and_keeps_a_tiny_imaginary_part() {
     let [a, b] = [a, b].map(|z| Tensor::complex(z.real(), z.imag() * 1e-30));
     assert_near(&(a.matmul(b.t()).at(..2).imag() * 1e30), &(a.at(..2).matmul(b.t()).imag() * 1e30), 1e-13);
 }
+
+#[test]
+fn elements_of_equal_size_leave_the_phase_of_a_vector_smooth() -> gradtape::Result<()> {
+    let chain = |k: &Tensor| {
+        let hopping = Tensor::polar(1.0, k) + 0.5;
+        Tensor::stack(&[hopping.zeros_like(), hopping.clone(), hopping.conj(), hopping.zeros_like()], 0).reshape([2, 2])
+    };
+    let vectors = |k: &Tensor| chain(k).eigh().unwrap().1;
+    for step in 0..120 {
+        let k = Tensor::new(f64::from(step) / 40.0);
+        let difference = (vectors(&(&k + 1e-6)) - vectors(&(&k - 1e-6))) / 2e-6;
+        assert_near(&jvp(&k, k.ones_like(), vectors)?.1, &difference, 1e-7);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_batch_reports_which_matrices_have_no_cholesky_factor() -> gradtape::Result<()> {
+    let hermitian = |corner: f64| {
+        let corner = gradtape::Complex::new(0.0, corner);
+        Tensor::new([[1.0.into(), corner], [corner.conj(), 1.0.into()]])
+    };
+    let (factors, failed) = Tensor::stack(&[hermitian(0.5), hermitian(2.0)], 0).cholesky_each();
+    assert_eq!((factors.at(0), failed), (hermitian(0.5).cholesky()?, Tensor::new([false, true])));
+    Ok(())
+}

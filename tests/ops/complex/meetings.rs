@@ -84,3 +84,11 @@ fn optimizers_treat_each_part_as_a_weight() {
     let model = Model { w: Variable::new(starts[0].clone()) };
     assert!(Lbfgs::new(&model).max_iterations(60).step(|| loss(&model)).unwrap() < 1e-8);
 }
+
+#[test]
+fn under_autocast_a_product_becomes_complex_in_f32() {
+    let x = Rng::new(0).normal([4, 4], DType::F32);
+    let all = |h: &Tensor| [h.fft(1), h.ifft(0), h.irfft(1, 6), Tensor::complex(h, h), Tensor::polar(h, h)];
+    let (product, got) = autocast(DType::BF16, || (x.matmul(&x), all(&x.matmul(&x))));
+    assert_eq!((product.dtype(), got), (DType::BF16, all(&product.cast(DType::F32))));
+}

@@ -137,3 +137,44 @@ fn gradcheck_names_the_part_at_which_a_conjugate_is_missing() {
 fn a_norm_is_smooth_where_one_element_is_zero() {
     gradcheck([&Tensor::new([C::ZERO, C::I])], |[z]| [z.norm(2.0, ..), z.std(0, 0)]).unwrap();
 }
+
+#[test]
+fn quotients_and_logarithms_hold_near_the_largest_float() -> gradtape::Result<()> {
+    let body = |z: &Tensor| {
+        Tensor::stack(
+            &[z / z.conj(), z.real().cast(z.dtype()) / z, z / C::new(2.0, 2.0) / z.real().cast(z.dtype()), z.log()],
+            0,
+        )
+    };
+    for (dtype, size) in [(DType::C64, 3e38f64), (DType::C128, 1.5e308)] {
+        let (z, log) = (scalar(size, size).cast(dtype), C::new(size.ln() + 2f64.ln() / 2.0, 1f64.atan()));
+        let want = Tensor::new([C::I, C::new(0.5, -0.5), C::new(0.5, 0.0), log]);
+        approx::assert_relative_eq!(body(&z).cast(DType::C128), want, max_relative = 1e-6);
+        let decomposed = function(|[z]| body(z)).trace([&z])?.decomposed()?.call(&[&z])?;
+        approx::assert_relative_eq!(decomposed[0].cast(DType::C128), want, max_relative = 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn slopes_of_inverse_functions_do_not_square_their_input() -> gradtape::Result<()> {
+    let z = scalar(1e20, 1e20).cast(DType::C64);
+    let slope = |f: fn(&Tensor) -> Tensor| grad(&z, |z| f(z).real()).map(|it| it.cast(DType::C128));
+    approx::assert_relative_eq!(slope(Tensor::asinh)?, scalar(5e-21, 5e-21), epsilon = 0.0, max_relative = 1e-5);
+    for f in [Tensor::atan, Tensor::atanh] {
+        assert!(slope(f)?.abs().item::<f64>() < 1e-39);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_angle_has_no_curvature_at_zero() -> gradtape::Result<()> {
+    assert_eq!(hvp(&scalar(0.0, 0.0), scalar(1.0, 2.0), |z| z.angle())?, scalar(0.0, 0.0));
+    Ok(())
+}
+
+#[test]
+fn nonzero_looks_at_both_parts() -> gradtape::Result<()> {
+    assert_eq!(Tensor::new([C::ZERO, C::I, C::ONE]).nonzero()?, Tensor::new([[1i64], [2]]));
+    Ok(())
+}
