@@ -177,13 +177,13 @@ fn lstm(data: &Data) -> Workload {
 
     let cell = Cell { from_input: Layer::new(data, &[512, 64]), from_state: data.weight(0.0, &[512, 128]) };
     training(Adam::new(&cell, 1e-3), cell, vec![data.normal(&[data.scaled(64), 32, 64])], |cell, inputs| {
-        let (mut h, mut c) = (Tensor::zeros([32, 128], DType::F32), Tensor::zeros([32, 128], DType::F32));
-        for x in inputs[0].unstack(0) {
+        let start = (Tensor::zeros([32, 128], DType::F32), Tensor::zeros([32, 128], DType::F32));
+        let ((h, _), ()) = scan(start, inputs[0].clone(), |(h, c), x| {
             let gates = (cell.from_input.linear(&x) + h.linear(&cell.from_state, None)).chunk(4, 1);
             let [i, f, g, o] = &gates[..] else { unreachable!("there are four gates") };
-            c = f.sigmoid() * c + i.sigmoid() * g.tanh();
-            h = o.sigmoid() * c.tanh();
-        }
+            let c = f.sigmoid() * c + i.sigmoid() * g.tanh();
+            ((o.sigmoid() * c.tanh(), c), ())
+        })?;
         Ok((&h * &h).mean(..))
     })
 }
