@@ -163,7 +163,7 @@ def draw(results: Results) -> None:
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "gradtape"}
     compared = [ours for ours in RIVALS if results.peers_of(ours)]
-    chart, panels = plt.subplots(len(compared), figsize=(9, 3.2 * len(compared)), squeeze=False, layout="constrained")
+    chart, panels = plt.subplots(len(compared), figsize=(11, 3.2 * len(compared)), squeeze=False, layout="constrained")
     for (panel,), ours in zip(panels, compared, strict=True):
         peers = results.peers_of(ours)
         names = [name for name in results.workloads if any(results.ratio(ours, peer, name) for peer in peers)]
@@ -176,6 +176,7 @@ def draw(results: Results) -> None:
         panel.set(yscale="log", title=f"The peer's time divided by {ours}'s")
         panel.set_xticks(range(len(names)), names, fontsize=7)
         panel.yaxis.set_major_formatter("{x:g}×")
+        panel.yaxis.set_minor_formatter("")
         panel.axhline(1, color="black", linewidth=0.8)
         panel.spines[["top", "right"]].set_visible(False)
         panel.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
