@@ -56,13 +56,14 @@ impl Shard {
     /// Stops counting. Call it once the loss is known, and keep the shard for the backward pass.
     pub fn tally(&self, loss: &Tensor) -> Tally {
         self.counter.end();
-        let State { means, results, used, rows, sums, changed, .. } = self.counter.observer.state.take();
-        let reduction = match &results[..] {
-            [only] if *only == loss.id() && !used.contains(only) => Some(Reduction::Mean),
+        let State { means, rows, is_used, sums, changed, .. } = self.counter.observer.state.take();
+        let row_of_loss = rows.get(&loss.id()).copied();
+        let reduction = match row_of_loss {
+            Some(_) if means.len() == 1 && !is_used => Some(Reduction::Mean),
             _ => sums.contains(&loss.id()).then_some(Reduction::Sum),
         };
-        let means = (!means.is_empty()).then(|| no_grad(|| Tensor::stack(&means, 0).reshape([-1, 2])));
-        Tally { means, row_of_loss: rows.get(&loss.id()).copied(), reduction, changed: changed.into_iter().collect() }
+        let means = (!means.is_empty()).then(|| no_grad(|| Tensor::stack(means.as_flattened(), 0).reshape([-1, 2])));
+        Tally { means, row_of_loss, reduction, changed: changed.into_iter().collect() }
     }
 }
 
@@ -105,12 +106,11 @@ struct State {
     /// What descends from the batch, other than through a choice of some of its rows.
     of_all_rows: HashSet<TensorId>,
     /// The value and the count of each mean in turn.
-    means: Vec<Tensor>,
-    /// What the loss was given for each, and those of them that an op has taken since.
-    results: Vec<TensorId>,
-    used: HashSet<TensorId>,
-    /// The row of each result, and of each checked copy of one.
+    means: Vec<[Tensor; 2]>,
+    /// The row of what the loss was given for each, and of each checked copy of that.
     rows: HashMap<TensorId, usize>,
+    /// Whether an op has taken any of those.
+    is_used: bool,
     sums: HashSet<TensorId>,
     changed: HashSet<TensorId>,
 }
@@ -122,7 +122,7 @@ impl Counter {
 
     fn pool(&self, mean: Tensor, count: &Tensor) -> Tensor {
         let figures = no_grad(|| [mean.cast(DType::F64), count.cast(DType::F64)]);
-        let index = self.state.borrow().results.len();
+        let index = self.state.borrow().means.len();
         let result = match self.whole.as_ref().filter(|whole| index < whole.shape()[0]) {
             Some(whole) => {
                 let (own, row) = (mean.widened(), whole.at(index).cast(mean.dtype().widened()));
@@ -131,8 +131,7 @@ impl Counter {
             None => mean,
         };
         let mut state = self.state.borrow_mut();
-        state.means.extend(figures);
-        state.results.push(result.id());
+        state.means.push(figures);
         state.rows.insert(result.id(), index);
         result
     }
@@ -152,7 +151,7 @@ impl Observer for Counter {
         if !chooses_rows && ids().any(|id| state.of_all_rows.contains(&id)) {
             state.of_all_rows.extend(outputs.iter().map(Tensor::id));
         }
-        state.used.extend(ids().filter(|id| state.results.first() == Some(id)));
+        state.is_used |= ids().any(|id| state.rows.contains_key(&id));
         if let (Effect::Checks, Some(checked), [passed]) = (op.effect(), ids().next(), outputs) {
             if let Some(&row) = state.rows.get(&checked) {
                 state.rows.insert(passed.id(), row);
