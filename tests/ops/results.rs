@@ -33,10 +33,9 @@ pub fn results(case: &Case, inputs: &[Tensor], order: usize, seed: &mut dyn FnMu
     all
 }
 
-/// The elements, or the two parts of each.
-pub fn real_numbers(x: &Tensor) -> Vec<f64> {
-    let parts = if x.dtype().is_complex() { Tensor::stack(&[x.real(), x.imag()], -1) } else { x.clone() };
-    parts.cast(DType::F64).to_vec()
+/// A real tensor with the same numbers in it.
+pub fn parts(x: &Tensor) -> Tensor {
+    if x.dtype().is_complex() { Tensor::stack(&[x.real(), x.imag()], -1) } else { x.clone() }
 }
 
 /// Floats may differ by `tolerance`, relative to the largest magnitude in their tensor, or to 1.
@@ -44,8 +43,9 @@ pub fn real_numbers(x: &Tensor) -> Vec<f64> {
 pub fn assert_close(got: &[Tensor], want: &[Tensor], tolerance: f64) {
     assert_eq!(got.len(), want.len());
     for (index, (got, want)) in got.iter().zip(want).enumerate() {
+        let [got, want] = [got, want].map(parts);
         assert_eq!(got.shape(), want.shape(), "result {index}");
-        let [got, want] = [got, want].map(real_numbers);
+        let [got, want] = [got, want].map(|x| x.cast(DType::F64).to_vec::<f64>());
         let scale = want.iter().filter(|x| x.is_finite()).fold(1.0, |largest, x| x.abs().max(largest));
         for (at, (got, want)) in got.into_iter().zip(want).enumerate() {
             let close = got == want || (got - want).abs() <= tolerance * scale;

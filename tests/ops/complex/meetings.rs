@@ -58,7 +58,7 @@ fn optimizers_treat_each_part_as_a_weight() {
         let z = if w.dtype().is_complex() { w } else { Tensor::complex(w.at((.., 0)), w.at((.., 1))) };
         (z.square() - goal.cast(z.dtype()).to_device(&z.device())).abs().square().sum(..)
     };
-    let starts = [noise([3], 3), super::parts(&[noise([3], 3)]).remove(0)];
+    let starts = [noise([3], 3), crate::results::parts(&noise([3], 3))];
     type Maker = fn(&Model) -> Box<dyn Optimizer>;
     let makers: [Maker; 3] = [
         |model| Box::new(Sgd::new(model, 0.01).momentum(0.5)),

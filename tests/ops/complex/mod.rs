@@ -17,17 +17,9 @@ fn noise(shape: impl AsRef<[usize]>, seed: u64) -> Tensor {
     Tensor::complex(rng.normal(shape.as_ref(), DType::F64), rng.normal(shape.as_ref(), DType::F64))
 }
 
-/// Real tensors with the same numbers in them.
-fn parts(tensors: &[Tensor]) -> Vec<Tensor> {
-    tensors
-        .iter()
-        .map(|z| if z.dtype().is_complex() { Tensor::stack(&[z.real(), z.imag()], -1) } else { z.clone() })
-        .collect()
-}
-
 #[track_caller]
 fn assert_near(got: &Tensor, want: &Tensor, tolerance: f64) {
-    crate::results::assert_close(&parts(std::slice::from_ref(got)), &parts(std::slice::from_ref(want)), tolerance);
+    crate::results::assert_close(std::slice::from_ref(got), std::slice::from_ref(want), tolerance);
 }
 
 /// The result, or the message of the panic.

@@ -7,7 +7,7 @@ use gradtape::function::Function;
 use gradtape::prelude::*;
 use gradtape::testing::{ProgramDevice, views};
 
-use super::{caught, parts};
+use super::caught;
 use crate::results::{assert_close, weights};
 use crate::table::{Case, Round, for_each_case, is_whole_table};
 
@@ -65,9 +65,9 @@ fn every_row_is_right_or_refuses() {
         let on_axis = (case.function)(&each_float(case, |x| x.cast(DType::C128)));
         assert_close(&Vec::from_iter(on_axis.iter().map(Tensor::real)), &(case.function)(&case.inputs), 1e-10);
 
-        let want = parts(&results(case, &inputs));
+        let want = results(case, &inputs);
         let agrees = |change: &mut dyn FnMut(&Tensor) -> Tensor, tolerance| {
-            assert_close(&parts(&results(case, &Vec::from_iter(inputs.iter().map(change)))), &want, tolerance);
+            assert_close(&results(case, &Vec::from_iter(inputs.iter().map(change))), &want, tolerance);
         };
         agrees(&mut |x| if x.dtype().is_complex() { x.cast(DType::C64) } else { x.clone() }, 1e-4);
         agrees(&mut |x| d.pick(views(x.clone())), 1e-10);
@@ -75,14 +75,14 @@ fn every_row_is_right_or_refuses() {
         let specs: Vec<_> = inputs.iter().map(|x| x.spec().clone()).collect();
         let traced = Function::trace(&specs, |inputs| results(case, inputs)).unwrap();
         for function in [&traced, &traced.decomposed().unwrap()] {
-            assert_close(&parts(&function.call(&Vec::from_iter(&inputs)).unwrap()), &want, 1e-10);
+            assert_close(&function.call(&Vec::from_iter(&inputs)).unwrap(), &want, 1e-10);
         }
         if !row.uses_state && !row.name.starts_with("device_") {
             let there = Vec::from_iter(inputs.iter().map(|x| x.to_device(&device)));
-            assert_close(&parts(&(case.function)(&there)), &parts(&outputs), 1e-10);
+            assert_close(&(case.function)(&there), &outputs, 1e-10);
             let batch = Vec::from_iter(inputs.iter().map(|x| Tensor::stack(&[x, x], 0)));
             let mapped = vmap(batch, |inputs| results(case, &inputs)).unwrap();
-            assert_close(&parts(&Vec::from_iter(mapped.iter().map(|y| y.at(1)))), &want, 1e-10);
+            assert_close(&Vec::from_iter(mapped.iter().map(|y| y.at(1))), &want, 1e-10);
         }
     });
     let refusing = Vec::from_iter(TAKE_THEM.split_whitespace().filter(|name| !taken.borrow().contains(name)));

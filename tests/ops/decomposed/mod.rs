@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use gradtape::function::Function;
 use gradtape::prelude::*;
 
-use crate::results::real_numbers;
+use crate::results::parts;
 
 type Body<'a> = &'a dyn Fn(&[Tensor]) -> Vec<Tensor>;
 
@@ -52,7 +52,8 @@ fn assert_agree(got: &[Tensor], want: &[Tensor], tolerance: impl Fn(DType) -> f6
             assert_eq!(got, want, "result {index}");
             continue;
         }
-        let (tolerance, [got, want]) = (tolerance(want.dtype()), [got, want].map(real_numbers));
+        let (tolerance, [got, want]) =
+            (tolerance(want.dtype()), [got, want].map(|x| parts(x).cast(DType::F64).to_vec::<f64>()));
         let floor = floor(&want);
         for (at, (got, want)) in got.into_iter().zip(want).enumerate() {
             let is_near = want.is_finite() && (got - want).abs() <= tolerance * (want.abs() + floor);
